@@ -1,0 +1,86 @@
+"""A memory-mapped file, and where a tensor lies in one."""
+
+import math
+import mmap
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from arrayops._io.errors import check_limit, refusal
+
+MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+MAX_DIMENSIONS = 32
+MAX_ELEMENTS = 2**48
+
+Container = Literal["GGUF", "safetensors"]
+Kind = Literal["dense", "blocks", "unknown"]
+
+
+class MappedFile:
+    """A file's bytes, read-only. Nothing closes the map: it goes with the last view of it."""
+
+    def __init__(self, path: Path) -> None:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would block.
+            raise refusal(path, "it is not a regular file")
+        self.path = path
+        with path.open("rb") as stream:
+            # An empty file cannot be mapped.
+            self.data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
+
+    def require(self, size: int, purpose: str) -> None:
+        if size > len(self.data):
+            raise refusal(
+                self.path,
+                f"it is cut short or damaged: it has {len(self.data)} bytes, "
+                f"and needs at least {size} for {purpose}",
+            )
+
+    def container(self) -> Container:
+        """Go by the first bytes, since a failed download keeps a model's name."""
+        if self.data[:4] == b"GGUF":
+            return "GGUF"
+        self.require(9, "a header")
+        if self.data[8:9] == b"{":
+            return "safetensors"
+        raise refusal(
+            self.path, f"it is not a model file (GGUF or safetensors): it begins {self.data[:64]!r}"
+        )
+
+    def expect(self, container: Container) -> None:
+        if (found := self.container()) != container:
+            raise refusal(self.path, f"it is a {found} file, not {container}")
+
+
+class Tensor(NamedTuple):
+    """Bytes `start:stop` of a file, as a row-major array.
+
+    `type` is a dtype's name if `kind` is "dense", a block format's if "blocks", and otherwise the file's own
+    label.
+    """
+
+    file: MappedFile
+    name: str
+    kind: Kind
+    type: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
+def check_shape(path: Path, name: str, shape: tuple[int, ...]) -> None:
+    check_limit(path, f"the number of dimensions of tensor {name!r}", len(shape), MAX_DIMENSIONS)
+    # The file's size does not bound an empty tensor's other axes.
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise refusal(path, f"tensor {name!r} has shape {shape}, over the limit of {MAX_ELEMENTS} elements")
+
+
+def check_extents(file: MappedFile, tensors: Iterable[Tensor]) -> None:
+    """Refuse tensors that overlap or run past the end of the file."""
+    end = 0
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.stop)):
+        if tensor.start < end:
+            raise refusal(file.path, f"tensor {tensor.name!r} overlaps the one before it")
+        end = tensor.stop
+    file.require(end, "its tensors")
