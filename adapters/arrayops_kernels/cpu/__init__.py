@@ -1,0 +1,11 @@
+"""CPU kernels, written once on a small vector layer and compiled by Numba for the machine at hand."""
+
+from typing import Any
+
+from arrayops.extend import Kernel
+from arrayops_kernels.cpu import decode, matmul, repack
+from arrayops_kernels.cpu.program import Program
+
+KERNELS: list[Kernel[Any, Program]] = [*matmul.KERNELS, decode.KERNEL, repack.KERNEL]
+
+__all__ = ["KERNELS", "Program"]

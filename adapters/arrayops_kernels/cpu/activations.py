@@ -1,0 +1,96 @@
+"""Turn a row of activations into the records that an arithmetic reads."""
+
+from operator import add
+from typing import NamedTuple
+
+from arrayops.extend import CHUNK
+from arrayops_kernels.cpu.arithmetic import Arithmetic
+from arrayops_kernels.cpu.elements import Run
+from arrayops_kernels.cpu.staging import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U32,
+    Value,
+    Variable,
+    Word,
+    fma,
+    fold,
+    loop,
+    maximum,
+    minimum,
+    read,
+    store,
+)
+
+_ROUNDER = 1.5 * 2**23  # Adding this leaves a small float32, rounded, in the low bits.
+_LEAST_PEAK = 2.0**-32  # Of a chunk, in a row whose peak is near 1. It keeps ratios of scales finite.
+
+
+class Geometry(NamedTuple):
+    """A row of `k` elements becomes `chunks` records, `pitch` bytes apart within each slab."""
+
+    k: Word
+    stride: Word
+    chunks: Word
+    slab_chunks: Word
+    slab_size: Word
+    pitch: Word
+
+
+def prepare(dtype: str, arithmetic: Arithmetic, geometry: Value, source: Value, target: Value) -> Value:
+    """Returns the bits of the float32 by which the row's totals must be multiplied.
+
+    The row is scaled by a power of two to a peak near 1, so that sums of levels neither overflow nor
+    underflow where the result would not.
+    """
+    shape = read(Geometry, geometry)
+    row, peaks = Run(dtype, source, shape.stride, shape.k), Variable((I32 * CHUNK)(0))
+    for column in loop(0, shape.k, CHUNK):
+        peaks.value = maximum(peaks.value, _size(row.load(column, CHUNK)))
+    exponent = 127 - arithmetic.unit - (fold(maximum, peaks.value)[0] >> 23)
+    exponent = minimum(maximum(exponent, -126), 126 - arithmetic.unit)
+    normal, peak, slab = (exponent + 127 << 23).view(F32), Variable(F32(1.0)), Variable(target)
+    for first in loop(0, shape.chunks, shape.slab_chunks):
+        for chunk in loop(first, minimum(first + shape.slab_chunks, shape.chunks)):
+            x, record = row.load(chunk * CHUNK, CHUNK) * normal, slab.value + (chunk - first) * shape.pitch
+            if arithmetic.integer:
+                x = _round(arithmetic, x, peak, record)
+            else:
+                store(x, record)
+            _store_sums(arithmetic, x, record)
+        slab.value = slab.value + shape.slab_size
+    factor = (127 - arithmetic.unit - exponent << 23).view(F32)
+    return (factor * (peak.value / 127.0) if arithmetic.integer else factor).view(U32).astype(I64)
+
+
+def _size(x: Value) -> Value:
+    """Magnitudes as integers, whose maximum does not lose a NaN."""
+    return abs(x).view(I32)
+
+
+def _round(arithmetic: Arithmetic, x: Value, previous: Variable, record: Value) -> Value:
+    """Store a chunk as int8, with its peak at 127, and return those levels."""
+    peak = maximum(fold(maximum, _size(x))[0], _size(F32(_LEAST_PEAK))).view(F32)
+    store(previous.value / peak, record, arithmetic.extras["ratio", 0])
+    previous.value = peak
+    levels = fma(x, 127.0 / peak, _ROUNDER).view(I32) - F32(_ROUNDER).view(I32)
+    if arithmetic.kind == "halves":
+        store(levels.astype(I16).shuffle([i + j for i in range(0, CHUNK, 4) for j in (0, 2, 1, 3)]), record)
+    else:
+        store(levels.astype(I8), record)
+    return levels
+
+
+def _store_sums(arithmetic: Arithmetic, x: Value, record: Value) -> None:
+    for group in range(arithmetic.groups):
+        quarters = fold(add, x.shuffle(range(group * arithmetic.group, (group + 1) * arithmetic.group)), 4)
+        halves = quarters.shuffle([0, 2]) + quarters.shuffle([1, 3])
+        whole = halves[0] + halves[1]
+        if ("start", group) in arithmetic.extras:
+            start = halves.astype(I16) if arithmetic.kind == "narrow" else whole
+            store(start * -arithmetic.centre, record, arithmetic.extras["start", group])
+        if arithmetic.offset:
+            store(whole.astype(F32) * 2.0**arithmetic.unit, record, arithmetic.extras["sum", group])

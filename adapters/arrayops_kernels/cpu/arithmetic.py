@@ -1,0 +1,104 @@
+"""The ways to multiply weights by activations, and how each wants its activations stored.
+
+A word of weights holds 1, 2 or 4 columns of one output channel. It meets a word of activations with the
+same columns, repeated in every lane, so that no kernel sums across lanes.
+
+int8 activations have a scale for each chunk. Totals are kept in units of the current chunk's scale, and
+multiplied by a ratio on entering the next, which costs the same however many groups a chunk has.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from arrayops.extend import CHUNK, Scheme
+from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.staging import F32, I16, I32, Value, fma
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """
+    Attributes:
+        kind: "values" multiplies decoded float32 weights, and "levels" float32 levels, which are scaled a
+            group at a time. The others take int8 activations: "halves" as 16-bit integers, and the rest
+            as bytes, in the way that the instruction set's `byte_dot` names.
+        group: Columns that are summed before they are scaled.
+        centre: The sum is of `(level - lowest level - centre) * x`. Unsigned weights cannot subtract it
+            themselves, so their sum starts from `-centre * sum(x)`.
+        offset: Whether each group also needs `sum(x)`.
+        unit: "levels" arrive multiplied by `2 ** unit`.
+    """
+
+    kind: str
+    group: int = CHUNK
+    centre: int = 0
+    offset: bool = False
+    unit: int = 0
+
+    @property
+    def integer(self) -> bool:
+        return self.kind not in ("values", "levels")
+
+    @property
+    def columns(self) -> int:
+        """In a word."""
+        return 2 if self.kind == "halves" else 4 if self.integer else 1
+
+    @property
+    def words(self) -> int:
+        """In a chunk."""
+        return CHUNK // self.columns
+
+    @property
+    def groups(self) -> int:
+        """In a chunk."""
+        return CHUNK // self.group
+
+    @cached_property
+    def extras(self) -> dict[tuple[str, int], int]:
+        """A row's record for a chunk holds its words and then these, each by name and group, at these bytes."""
+        names = ["start"] * (self.kind in ("unsigned", "narrow", "halves") and self.centre != 0)
+        keys = [(name, group) for name in names + ["sum"] * self.offset for group in range(self.groups)]
+        return {key: 4 * (self.words + i) for i, key in enumerate(keys + [("ratio", 0)] * self.integer)}
+
+    @property
+    def record(self) -> int:
+        """Its size."""
+        return 4 * (self.words + len(self.extras))
+
+    def accumulate(self, sums: Value | None, weights: Value, x: Value) -> Value:
+        """Add one word's products. All three are vectors of words."""
+        isa = target()
+        if not self.integer:
+            return weights * x.view(F32) if sums is None else fma(weights, x.view(F32), sums)
+        sums = x.type(0) if sums is None else sums
+        return sums + isa.dot_halves(weights, x) if self.kind == "halves" else isa.dot_bytes(sums, weights, x)
+
+    def total(self, sums: Value) -> Value:
+        """A group's sum as float32."""
+        if self.kind == "narrow":
+            sums = target().dot_halves(sums, (I16 * (2 * sums.type.lanes))(1).view(I32))
+        return sums.astype(F32)
+
+
+VALUES = Arithmetic("values")
+
+
+@cache
+def exact(scheme: Scheme) -> Arithmetic:
+    """For float32 activations straight from the packed codes."""
+    unit = 0 if target().permutes and scheme.bits <= 4 else 24
+    return Arithmetic("levels", scheme.group, -min(scheme.levels), scheme.offset, unit=unit)
+
+
+@cache
+def rounded(scheme: Scheme) -> Arithmetic:
+    """For int8 activations."""
+    kind, centre = target().byte_dot or "halves", -min(scheme.levels)
+    if kind == "narrow":
+        # Each half of a word sums half of a group. It may wrap on the way, so only the whole sum must fit.
+        top, room = max(scheme.levels) + centre, (1 << 15) // (127 * scheme.group // 2)
+        if scheme.offset and top - centre > room:
+            centre = (top + 1) // 2
+        kind = kind if max(centre, top - centre) <= room else "halves"
+    return Arithmetic(kind, scheme.group, centre, scheme.offset)

@@ -1,0 +1,279 @@
+"""The loops around a quantized product's register tiles. They are the same code for every scheme.
+
+Rows that meet the same matrix are gathered, prepared, and multiplied in tasks of a block of rows by a
+block of strips. Within a task, a slab of columns stays in cache while the strips pass over it.
+"""
+
+from typing import NamedTuple
+
+from arrayops.extend import TILE_ROWS
+from arrayops_kernels.cpu.activations import Geometry
+from arrayops_kernels.cpu.elements import Run, locate
+from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.pool import parallel
+from arrayops_kernels.cpu.program import word
+from arrayops_kernels.cpu.staging import (
+    F32,
+    I64,
+    U32,
+    Value,
+    Variable,
+    Word,
+    branches,
+    call,
+    ceil_div,
+    fma,
+    load,
+    loop,
+    minimum,
+    read,
+    select,
+    store,
+    when,
+    write,
+)
+from arrayops_kernels.cpu.weights import Strip
+
+_NAN, _ONE = 0x7FC00000, 0x3F800000
+
+
+class Plan(NamedTuple):
+    """Rows are numbered in C order over (matrices, routes, rows): see `matmul.py`."""
+
+    team: Word
+    axes: Word
+    matrices: Word
+    routes: Word
+    rows: Word
+    stack: Word
+    # Compiled functions. Those that a problem does not need are 0.
+    prepare_task: Word
+    multiply_task: Word
+    read_index: Word
+    read_scale: Word
+    prepare: Word
+    decode: Word
+    tiles: Word  # A table, by number of rows.
+    finish: Word
+    # The operands.
+    n: Word
+    k: Word
+    spans: Word
+    span_chunks: Word
+    x_stride: Word
+    out_stride: Word
+    bias_stride: Word
+    codes_strides: Word  # A table: to the next matrix of the stack, tile and span.
+    scales_strides: Word
+    # The blocking.
+    record: Word
+    height: Word
+    width: Word
+    slab_spans: Word
+    ahead_spans: Word
+    block_rows: Word
+    block_strips: Word
+    prepare_rows: Word
+    pass_rows: Word
+    # Offsets into the scratch, and of the panel into a workspace.
+    order: Word
+    ends: Word
+    headers: Word
+    prepared: Word
+    panel: Word
+
+
+class _Buffers(NamedTuple):
+    x: Word
+    codes: Word
+    scales: Word
+    scale: Word
+    bias: Word
+    index_: Word
+    out: Word
+
+
+class _Offsets(NamedTuple):
+    x: Word
+    out: Word
+    bias: Word
+    index_: Word
+    codes: Word
+    scales: Word
+
+
+class _Job(NamedTuple):
+    """`rows` of the rows that meet one matrix, from its row `first` on."""
+
+    plan: Word
+    buffers: Word
+    scratch: Word
+    codes: Word
+    scales: Word
+    scale: Word
+    matrix: Word
+    routes: Word
+    first: Word
+    rows: Word
+
+
+class Header(NamedTuple):
+    """What is needed to finish a prepared row."""
+
+    factor: Word
+    out: Word
+    bias: Word
+
+
+def entry(plan_address: Value, buffers_address: Value, scratch: Value) -> Value:
+    plan, buffers, status = read(Plan, plan_address), read(_Buffers, buffers_address), Variable(0)
+    scale = Variable(_ONE)
+    with when(plan.read_scale != 0):
+        scale.value = call(plan.read_scale, buffers.scale)
+    for matrix in loop(0, plan.matrices):
+        _sort_routes(plan, buffers, matrix, scratch)
+        offsets, start = _locate(plan, matrix, I64(0), I64(0)), Variable(0)
+        for choice in loop(0, plan.stack + 1):
+            end, valid = word(scratch + plan.ends, choice), choice < plan.stack
+            rows, chosen = (end - start.value) * plan.rows, select(valid, choice, 0)
+            for first in loop(0, rows, plan.pass_rows):
+                job = _Job(
+                    plan_address,
+                    buffers_address,
+                    scratch,
+                    codes=buffers.codes + offsets.codes + chosen * word(plan.codes_strides, 0),
+                    scales=buffers.scales + offsets.scales + chosen * word(plan.scales_strides, 0),
+                    scale=select(valid, scale.value, _NAN),
+                    matrix=matrix,
+                    routes=scratch + plan.order + 8 * start.value,
+                    first=first,
+                    rows=minimum(rows - first, plan.pass_rows),
+                )
+                address, tasks = write(job), ceil_div(job.rows, plan.block_rows) * _column_blocks(plan)
+                parallel(plan.team, plan.prepare_task, address, ceil_div(job.rows, plan.prepare_rows), scratch)
+                parallel(plan.team, plan.multiply_task, address, tasks, scratch)
+                status.value = status.value | select(valid, 0, 1)
+            start.value = end
+    return status.value
+
+
+def _locate(plan: Plan, matrix: Value, route: Value, row: Value) -> _Offsets:
+    return _Offsets(*locate(plan.axes, (matrix * plan.routes + route) * plan.rows + row, len(_Offsets._fields)))
+
+
+def _sort_routes(plan: Plan, buffers: _Buffers, matrix: Value, scratch: Value) -> None:
+    """A counting sort by index, which leaves where each choice's routes end. Those out of range come last."""
+    ends, order = scratch + plan.ends, scratch + plan.order
+    for choice in loop(0, plan.stack + 1):
+        store(I64(0), ends, 8 * choice)
+    for placing in loop(0, 2):
+        for route in loop(0, plan.routes):
+            chosen = Variable(0)
+            with when(plan.read_index != 0):
+                address = buffers.index_ + _locate(plan, matrix, route, I64(0)).index_
+                chosen.value = call(plan.read_index, address, plan.stack)
+            place = word(ends, chosen.value)
+            store(place + 1, ends, 8 * chosen.value)
+            store(route, order, 8 * place)
+        with when(placing == 0):
+            before = Variable(0)
+            for choice in loop(0, plan.stack + 1):
+                count = word(ends, choice)
+                store(before.value, ends, 8 * choice)
+                before.value = before.value + count
+
+
+def _column_blocks(plan: Plan) -> Value:
+    return I64(ceil_div(plan.n, plan.width * plan.block_strips))
+
+
+def _geometry(plan: Plan, job: _Job) -> Geometry:
+    """Prepared activations are `[slab][tile of rows][chunk][row]`."""
+    slab_chunks, pitch = plan.slab_spans * plan.span_chunks, plan.height * plan.record
+    slab_size = ceil_div(job.rows, plan.height) * slab_chunks * pitch
+    return Geometry(plan.k, plan.x_stride, plan.spans * plan.span_chunks, slab_chunks, slab_size, pitch)
+
+
+def _header(plan: Plan, job: _Job, row: Value) -> Value:
+    return I64(job.scratch + plan.headers + row * (8 * len(Header._fields)))
+
+
+def prepare_task(job_address: Value, task: Value, workspace: Value) -> None:
+    job = read(_Job, job_address)
+    plan, buffers = read(Plan, job.plan), read(_Buffers, job.buffers)
+    geometry = _geometry(plan, job)
+    geometry_address, first = write(geometry), task * plan.prepare_rows
+    for row in loop(first, minimum(first + plan.prepare_rows, job.rows)):
+        i = job.first + row
+        offsets = _locate(plan, job.matrix, word(job.routes, i // plan.rows), i % plan.rows)
+        place = row // plan.height * geometry.slab_chunks * geometry.pitch + row % plan.height * plan.record
+        factor = call(plan.prepare, geometry_address, buffers.x + offsets.x, job.scratch + plan.prepared + place)
+        write(Header(factor, buffers.out + offsets.out, buffers.bias + offsets.bias), _header(plan, job, row))
+
+
+def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
+    """The workspace holds totals as `[strip][row][channel]`, and then the panel."""
+    job = read(_Job, job_address)
+    plan, lanes = read(Plan, job.plan), target().lanes
+    geometry, row_blocks = _geometry(plan, job), ceil_div(job.rows, plan.block_rows)
+    top, left = task % row_blocks * plan.block_rows, task // row_blocks * plan.block_strips * plan.width
+    rows = minimum(job.rows - top, plan.block_rows)
+    columns = minimum(plan.n - left, plan.block_strips * plan.width)
+    for place in loop(0, ceil_div(columns, plan.width) * plan.width * rows, lanes):
+        store((F32 * lanes)(0), workspace, 4 * place)
+    slab = Variable(job.scratch + plan.prepared + top * geometry.slab_chunks * plan.record)
+    for span in loop(0, plan.spans, plan.slab_spans):
+        for column in loop(0, columns, plan.width):
+            strip = _strip(plan, job, left + column, span, column + plan.width >= columns, left, workspace)
+            strip_address = write(strip)
+            with when(plan.decode != 0):
+                call(plan.decode, strip_address)
+            for row in loop(0, rows, plan.height):
+                tile = word(plan.tiles, minimum(rows - row, plan.height))
+                x = slab.value + row * geometry.slab_chunks * plan.record
+                totals = workspace + 4 * (column * rows + row * plan.width)
+                weights = select(plan.decode != 0, strip.panel, strip_address)
+                call(tile, weights, x, geometry.pitch, totals, strip.spans * plan.span_chunks, 0)
+        slab.value = slab.value + geometry.slab_size
+    for row in loop(0, rows):
+        block = write(_Block(workspace + 4 * row * plan.width, 4 * rows * plan.width, left, columns))
+        call(plan.finish, job.plan, _header(plan, job, top + row), block, job.scale)
+
+
+def _strip(plan: Plan, job: _Job, column: Value, span: Value, last: Value, left: Value, workspace: Value) -> Strip:
+    """A slab that is a whole row is followed by the bytes after it; any other by the next strip's."""
+    tile, addresses, strides, aheads = column // TILE_ROWS, [], [], []
+    tiles_on = select(last, left // TILE_ROWS - tile, plan.width // TILE_ROWS)
+    for base, table in ((job.codes, plan.codes_strides), (job.scales, plan.scales_strides)):
+        to_tile, to_span = word(table, 1), word(table, 2)
+        addresses.append(base + tile * to_tile + span * to_span)
+        strides.append(to_tile)
+        next_slab = tiles_on * to_tile + select(last, plan.slab_spans * to_span, 0)
+        aheads.append(select(plan.ahead_spans != 0, plan.ahead_spans * to_span, next_slab))
+    tiles, spans = ceil_div(plan.n, TILE_ROWS) - tile, minimum(plan.spans - span, plan.slab_spans)
+    return Strip(*addresses, *strides, tiles, spans, *aheads, workspace + plan.panel)
+
+
+class _Block(NamedTuple):
+    """One row's totals for `columns` columns from `left` on, `stride` bytes from strip to strip."""
+
+    totals: Word
+    stride: Word
+    left: Word
+    columns: Word
+
+
+def finish(
+    dtype: str, bias_dtype: str | None, plan_address: Value, header: Value, block_address: Value, scale: Value
+) -> None:
+    """Scale, add the bias, round and store."""
+    plan, row, block = read(Plan, plan_address), read(Header, header), read(_Block, block_address)
+    lanes, totals = target().lanes, Variable(block.totals)
+    factor, scale = row.factor.astype(U32).view(F32), scale.astype(U32).view(F32)
+    for strip in loop(block.left, block.left + block.columns, plan.width):
+        for column in loop(strip, minimum(strip + plan.width, plan.n), lanes):
+            y = load(F32 * lanes, totals.value, 4 * (column - strip)) * factor
+            if bias_dtype:
+                y = fma(y, scale, Run(bias_dtype, row.bias, plan.bias_stride, plan.n).load(column, lanes))
+            Run(dtype, row.out, plan.out_stride, plan.n).store(column, y if bias_dtype else y * scale)
+        totals.value = totals.value + block.stride

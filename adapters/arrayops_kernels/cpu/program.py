@@ -1,0 +1,57 @@
+"""Programs: compiled code and the numbers that fit it to one problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from arrayops_kernels.cpu.staging import CACHE_LINE, I64, Value, Word, load
+
+
+@dataclass(frozen=True)
+class Program:
+    """Run it as the C call `status = entry(plan, buffers, scratch)`, which needs no GIL.
+
+    `buffers` points to the addresses of the problem's inputs and then of its outputs, with any value for
+    one that is None. `scratch` is aligned to a cache line. A status other than 0 says that an index was
+    out of range, and that the rows which it selected are NaN.
+
+    Attributes:
+        scratch: The bytes that a call needs.
+        brief: Whether a call is too short to be worth releasing a lock for.
+        tables: What `plan` points to.
+    """
+
+    entry: int
+    plan: int
+    scratch: int
+    brief: bool
+    tables: "Tables"
+
+
+class Tables:
+    """Words that compiled code reads. They last as long as this object."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def add(self, words: Sequence[int] | Sequence[Sequence[int]]) -> int:
+        """The address of a copy of `words`."""
+        self._arrays.append(np.array(words, np.int64))
+        return int(self._arrays[-1].__array_interface__["data"][0])
+
+
+class Scratch:
+    """Lays out the regions of a scratch buffer."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def reserve(self, size: int) -> int:
+        """The offset of `size` more bytes."""
+        offset, self.size = self.size, self.size + size + -size % CACHE_LINE
+        return offset
+
+
+def word(table: Word, i: Word) -> Value:
+    return load(I64, table, i * 8)

@@ -1,0 +1,110 @@
+"""The register tile: a few rows of activations times one strip of weights, added to float32 totals.
+
+Totals are `[row][channel]` in memory. The rows' records for a chunk lie side by side, and those for the
+next chunk `pitch` bytes on.
+"""
+
+from itertools import product
+from operator import add
+from functools import reduce
+
+from arrayops.extend import CHUNK, Scheme
+from arrayops_kernels.cpu.arithmetic import Arithmetic
+from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.staging import CACHE_LINE, F32, I32, Type, Value, Variable, fma, load, prefetch, read, store
+from arrayops_kernels.cpu.weights import Chunk, Packed, Panel, PanelShape, Source, Strip
+
+import os
+_CHAINS = int(os.environ.get("CH", 4))  # Independent float32 sums that hide the latency of a multiply-add.
+
+
+def from_codes(
+    scheme: Scheme,
+    arithmetic: Arithmetic,
+    vectors: int,
+    rows: int,
+    strip: Value,
+    x: Value,
+    pitch: Value,
+    totals: Value,
+) -> None:
+    """Decodes in registers, for rows too few to pay for a panel."""
+    _Tile(arithmetic, vectors, rows, x, pitch, totals).multiply(Packed(scheme, arithmetic, vectors, read(Strip, strip)))
+
+
+def from_panel(
+    shape: PanelShape, rows: int, panel: Value, x: Value, pitch: Value, totals: Value, chunks: Value, ahead: Value
+) -> None:
+    """Meanwhile it fetches the codes at `ahead`, for the next panel."""
+    _Tile(shape.arithmetic, shape.vectors, rows, x, pitch, totals).multiply(Panel(shape, panel, chunks))
+
+
+class _Tile:
+    def __init__(self, arithmetic: Arithmetic, vectors: int, rows: int, x: Value, pitch: Value, totals: Value) -> None:
+        self.arithmetic, self.vectors, self.rows = arithmetic, vectors, rows
+        self.x, self.pitch, self.totals = Variable(x), pitch, totals
+        self.cells = list(product(range(rows), range(vectors)))
+
+    def multiply(self, weights: Source) -> None:
+        arithmetic = self.arithmetic
+        if arithmetic.kind == "values":
+            self._multiply_values(weights)
+            return
+        for chunks in weights.chunks():
+            for group in range(arithmetic.groups):
+                self._add_group(chunks, group)
+            self.x.value = self.x.value + self.pitch
+
+    def _multiply_values(self, weights: Source) -> None:
+        """With no scales to apply, the sums stay in registers to the end."""
+        carried = {cell: Variable((F32 * target().lanes)(0)) for cell in self.cells}
+        for chunks in weights.chunks():
+            sums = self._sum(chunks, range(CHUNK), {cell: carried[cell].value for cell in self.cells})
+            for cell in self.cells:
+                carried[cell].value = sums[cell]
+            self.x.value = self.x.value + self.pitch
+        for row, v in self.cells:
+            self._set_total(row, v, self._total(row, v) + carried[row, v].value)
+
+    def _add_group(self, chunks: list[Chunk], group: int) -> None:
+        arithmetic, steps = self.arithmetic, self.arithmetic.words // self.arithmetic.groups
+        starts = {}
+        if ("start", group) in arithmetic.extras:
+            rows = [self._extra(row, "start", group, I32) for row in range(self.rows)]
+            starts = {(row, v): rows[row] for row, v in self.cells}
+        sums = self._sum(chunks, range(group * steps, (group + 1) * steps), starts)
+        scales = [chunk.scale(group) for chunk in chunks]
+        offsets = [chunk.offset(group) for chunk in chunks] if arithmetic.offset else []
+        for row in range(self.rows):
+            ratio = self._extra(row, "ratio", 0) if arithmetic.integer and group == 0 else None
+            x_sum = self._extra(row, "sum", group) if offsets else None
+            for v, scale in enumerate(scales):
+                total = self._total(row, v) if ratio is None else self._total(row, v) * ratio
+                total = total if x_sum is None else fma(-offsets[v], x_sum, total)
+                self._set_total(row, v, fma(arithmetic.total(sums[row, v]), scale, total))
+
+    def _sum(
+        self, chunks: list[Chunk], steps: range, starts: dict[tuple[int, int], Value]
+    ) -> dict[tuple[int, int], Value]:
+        arithmetic, isa = self.arithmetic, target()
+        count = -(-_CHAINS // len(self.cells)) if arithmetic.kind == "levels" else 1
+        chains = [dict(starts), *({} for _ in range(count - 1))]
+        for step in steps:
+            words, sums = [chunk.word(step) for chunk in chunks], chains[step % count]
+            for row in range(self.rows):
+                x = self._broadcast(row, 4 * step, I32)
+                for v, word in enumerate(words):
+                    sums[row, v] = isa.hold(arithmetic.accumulate(sums.get((row, v)), word, x))
+        return {cell: reduce(add, (sums[cell] for sums in chains)) for cell in self.cells}
+
+    def _broadcast(self, row: int, place: int, type: Type) -> Value:
+        return (type * target().lanes)(load(type, self.x.value, row * self.arithmetic.record + place))
+
+    def _extra(self, row: int, name: str, group: int, type: Type = F32) -> Value:
+        return self._broadcast(row, self.arithmetic.extras[name, group], type)
+
+    def _total(self, row: int, v: int) -> Value:
+        return load(F32 * target().lanes, self.totals, (row * self.vectors + v) * 4 * target().lanes)
+
+    def _set_total(self, row: int, v: int, total: Value) -> None:
+        store(total, self.totals, (row * self.vectors + v) * 4 * target().lanes)

@@ -1,0 +1,66 @@
+"""What the core needs to know about NumPy's arrays, and how their outputs are allocated."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import gcd, prod
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from arrayops.extend import Adapter, Array, Kernel, Problem, Repack, Shape, View
+
+if TYPE_CHECKING:
+    from arrayops_kernels.cpu import Program
+
+_ALIGNMENT = 64  # A cache line, so that no vector of a weight straddles two.
+
+
+class NumpyAdapter(Adapter["Program"]):
+    """The kernels are imported when the first is asked for, since they bring in the compiler."""
+
+    signature = attrgetter("__class__", "shape", "dtype", "strides")
+
+    def kernels(self) -> Sequence[Kernel[Any, "Program"]]:
+        from arrayops_kernels.cpu import KERNELS
+
+        return KERNELS
+
+    def bind(self, problem: Problem, program: "Program") -> Callable[..., Any]:
+        from arrayops_numpy.launcher import launcher
+
+        allocators = [_allocator(view, aligned=isinstance(problem, Repack)) for view in problem.outputs]
+        return launcher(program, problem.inputs, allocators)
+
+    def strides(self, x: Array) -> Shape:
+        return tuple(x.strides)
+
+    def readable(self, x: Array) -> Array:
+        if type(x) is np.ndarray and x.dtype.isnative:
+            return x
+        return np.asarray(x, x.dtype.newbyteorder("="))
+
+    def adopt(self, buffer: Array) -> Array:
+        *_, spans, size = buffer.shape
+        packed = buffer.strides[-1] == 1 and (spans == 1 or buffer.strides[-2] == size)
+        if packed and _address(buffer) % gcd(size, _ALIGNMENT) == 0:  # So a view of whole tiles stays a view.
+            return buffer
+        copy = _aligned_bytes(buffer.shape)
+        copy[...] = buffer
+        return copy
+
+
+def _address(x: np.ndarray) -> int:
+    return int(x.__array_interface__["data"][0])
+
+
+def _aligned_bytes(shape: Shape) -> np.ndarray:
+    memory = np.empty(prod(shape) + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.uint8, memory, -_address(memory) % _ALIGNMENT)
+
+
+def _allocator(view: View, *, aligned: bool) -> Callable[[], np.ndarray]:
+    if aligned:
+        return partial(_aligned_bytes, view.shape)
+    return partial(np.empty, view.shape, np.dtype(ml_dtypes.bfloat16 if view.dtype == "bfloat16" else view.dtype))

@@ -1,0 +1,174 @@
+"""Joining arrays and writing into them. Codes are moved, and never quantized again."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from arrayops._arrays import (
+    FLOATS,
+    Array,
+    Shape,
+    along,
+    cast,
+    constant,
+    dtype_name,
+    is_number,
+    namespace_of,
+    normalize_axis,
+    promote,
+)
+from arrayops._ops.decoding import dequantize
+from arrayops._ops.indexing import ALL, covering_tiles, index_batch, split_key
+from arrayops._quantized import QuantizedArray, namespace_for
+
+
+def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:
+    """Join arrays along `axis`. Quantized arrays of one format give a quantized array with the same values.
+
+    Along their groups, each but the last must end on a block's edge.
+    """
+    if not isinstance(xs, list | tuple) or not xs:
+        raise TypeError("concat takes a list or a tuple of at least one array")
+    for x in xs:
+        namespace_for(x)
+    xp, first = namespace_for(*xs), xs[0]
+    if not any(isinstance(x, QuantizedArray) for x in xs):
+        names = [dtype_name(x.dtype, xp) for x in xs]
+        return xp.concat([cast(x, promote(*names)) for x in xs] if set(names) <= set(FLOATS) else xs, axis=axis)
+    _check_alike("concat", xs)
+    if axis is None:
+        raise ValueError("flattening would break up the groups: `dequantize` first, or give an axis")
+    axis = normalize_axis(axis, first.ndim)
+    if len({(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in xs}) > 1:
+        raise ValueError(f"shapes {[x.shape for x in xs]} differ on another axis than {axis}")
+    layout, (n, k), total = first._layout, first._matrix, sum(x.shape[axis] for x in xs)
+    dtype, parts = promote(*(x._dtype for x in xs)), [x.buffers for x in xs]
+
+    def join(parts: Sequence[Sequence[Array]], axis: int) -> list[Array]:
+        return [xp.concat(buffers, axis=axis) for buffers in zip(*parts, strict=True)]
+
+    if axis < first.ndim - 2:
+        return first._with(join(parts, axis), dtype=dtype)
+    if axis == first._row_axis:
+        if any(x.shape[axis] % layout.rows for x in xs[:-1]):
+            records = join([layout.untile(x.buffers, x.shape[axis]) for x in xs], -3)
+            return first._with(layout.tile(records), (total, k), dtype=dtype)
+        return first._with(join(parts, -3), (total, k), dtype=dtype)
+    if any(x.shape[axis] % first.scheme.span for x in xs[:-1]):
+        raise ValueError(
+            f"joining {first.format} along its groups needs multiples of {first.scheme.span}, "
+            f"not sizes {[x.shape[axis] for x in xs]}: `dequantize` first"
+        )
+    return first._with(join(parts, -2), (n, total), dtype=dtype)
+
+
+def assign(
+    target: Array, source: Array, /, *, index: Any = ..., start: Array | int | None = None, axis: int = 0
+) -> Array:
+    """`target` with `target[index]` overwritten by `source`, which broadcasts and may be on the host.
+
+    With `start`, only a run along `axis` of `target[index]` is overwritten, as long as `source` is on that
+    axis: `cache = assign(cache, keys, start=position, axis=1)`.
+
+    It works in place where the framework can, so always use the result. A quantized target takes whole
+    rows or matrices of its own format.
+
+    Raises:
+        IndexError: For an index or a run that does not fit.
+    """
+    if start is not None:
+        index = _run(target, source, index, start, axis)
+    if isinstance(target, QuantizedArray):
+        return _assign_quantized(target, source, index)
+    xp = namespace_of(target)
+    if is_number(source):
+        kind = np.result_type(source).name
+    else:
+        source = _beside(dequantize(source), target)
+        kind = dtype_name(source.dtype, xp)
+    name = dtype_name(target.dtype, xp)
+    if kind != name:
+        if _rank(kind) > _rank(name):
+            raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
+        source = source if is_number(source) else cast(source, name)
+    return _set(target, index, source)
+
+
+def _rank(dtype: str) -> int:
+    return next(i for i, kind in enumerate(("bool", "int", "float", "complex")) if kind in dtype)
+
+
+def _run(target: Array, source: Array, index: Any, start: Array | int, axis: int) -> tuple[Any, ...]:
+    """The index of the run."""
+    namespace_for(target), namespace_for(source)
+    leading = () if index is ... else index if isinstance(index, tuple) else (index,)
+    if any(isinstance(k, slice | list) or k is None or k is ... or getattr(k, "ndim", 0) for k in leading):
+        raise TypeError("beside start, index must be an integer or a tuple of integers")
+    shape = tuple(target.shape[len(leading) :])
+    axis, start = normalize_axis(axis, len(shape)), operator.index(start)
+    if source.ndim != len(shape):
+        raise ValueError(f"a run of shape {tuple(source.shape)} does not fit into shape {shape}")
+    stop = start + source.shape[axis]
+    if start < 0 or stop > shape[axis]:
+        raise IndexError(f"a run from {start} to {stop} is out of range for an axis of size {shape[axis]}")
+    return *leading, *along(axis, slice(start, stop))
+
+
+def _beside(source: Array, target: Array) -> Array:
+    """Only a source on the host moves."""
+    if array_api_compat.is_numpy_array(source):
+        return constant(source, like=target)
+    namespace_for(target, source)
+    return source
+
+
+def _set(target: Array, key: Any, values: Array) -> Array:
+    if array_api_compat.is_writeable_array(target):
+        target[key] = values
+        return target
+    from array_api_extra import at  # Only immutable arrays pay for this import.
+
+    return at(target, key).set(values, copy=True)
+
+
+def _check_alike(op: str, xs: Sequence[Array]) -> None:
+    names = [x.format if isinstance(x, QuantizedArray) else "dense" for x in xs]
+    if len(set(names)) > 1:
+        raise ValueError(f"{op} cannot mix {' and '.join(dict.fromkeys(names))}: `dequantize` or `quantize` first")
+    if len({x._transposed for x in xs}) > 1:
+        raise ValueError(f"{op} cannot mix arrays whose groups run along different axes: `dequantize` first")
+
+
+def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any) -> QuantizedArray:
+    namespace_for(source)
+    _check_alike("assign", [target, source])
+    (n, k), layout, parts = target._matrix, target._layout, split_key(target, index)
+    if parts is None or not isinstance(parts[2], slice) or range(k)[parts[2]] != range(k):
+        raise ValueError("assign moves whole stored rows of a quantized array: `dequantize` first")
+    batch, key, _ = parts
+    if getattr(key, "ndim", 0):
+        raise ValueError("assign takes rows of a quantized array as an integer or a slice: or `dequantize` first")
+    rows = range(n)[key] if isinstance(key, slice) else range(n)[key : operator.index(key) + 1 or None]
+    tiles, inside = covering_tiles(rows, layout.rows)
+    count = (tiles.stop - tiles.start) * layout.rows
+    old = [index_batch(buffer[..., tiles, :, :], batch) for buffer in target.buffers]
+    _check_fit(source, (*old[0].shape[:-3], len(rows), k))
+    new = [_beside(buffer, target.buffers[0]) for buffer in source.buffers]
+    if inside != slice(0, count, 1) or source._matrix[0] != count:
+        # The other rows of these tiles stay: even the padding may be rows of an array that this one views.
+        pairs = zip(layout.untile(old, count), layout.untile(new, source._matrix[0]), strict=True)
+        xp = namespace_of(*old)
+        new = layout.tile([_set(xp.asarray(a, copy=True), (..., inside, ALL, ALL), b) for a, b in pairs])
+    buffers = [_set(a, (*batch, tiles, ...), b) for a, b in zip(target.buffers, new, strict=True)]
+    return target if all(map(operator.is_, buffers, target.buffers)) else target._with(buffers)
+
+
+def _check_fit(source: QuantizedArray, stored: Shape) -> None:
+    shape = source._stored.shape
+    pairs = zip(reversed(shape[:-1]), reversed(stored[:-1]), strict=False)
+    if len(shape) > len(stored) or shape[-1] != stored[-1] or any(n not in (1, full) for n, full in pairs):
+        shown = (*stored[:-2], *stored[:-3:-1]) if source._transposed else stored
+        raise ValueError(f"a source of shape {source.shape} does not fit into shape {shown}")

@@ -1,0 +1,286 @@
+"""Matrix products of dense and quantized arrays."""
+
+from dataclasses import dataclass
+from math import prod
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from arrayops._adapters import find_kernel, view_of
+from arrayops._arrays import (
+    FLOATS,
+    INTEGERS,
+    Array,
+    DType,
+    Namespace,
+    Shape,
+    accumulator,
+    cast,
+    check_indices,
+    dtype_name,
+    float_name,
+    gather,
+    is_number,
+    namespace_of,
+    promote,
+)
+from arrayops._dispatch import Call, dispatch, quietly
+from arrayops._ops.decoding import dequantize, slabs
+from arrayops._problems import QuantizedMatmul, View
+from arrayops._quantized import QuantizedArray, namespace_for
+
+PRECISIONS = ("full", "float16", "int8")
+
+
+def matmul(
+    x1: Array,
+    x2: Array,
+    /,
+    *,
+    scale: Array | float | None = None,
+    bias: Array | float | None = None,
+    index: Array | int | None = None,
+    precision: str = "full",
+    dtype: DType = None,
+) -> Array:
+    """`scale * (x1 @ x2) + bias`, accumulated in float32 or wider and rounded once.
+
+    Either operand may be quantized. Shapes follow the Array API's `matmul`.
+
+    Args:
+        scale: A number or a 0-d array.
+        bias: Broadcasts to the result.
+        index: Selects on axis 0 of the quantized operand, or else of `x2`: `matmul(x, w, index=i)` is
+            `matmul(x, w[i])` with no copy. To route T tokens to k experts each, pass
+            `x[:, None, None, :]` and an index of shape (T, k), which gives (T, k, 1, N).
+        precision: Permission to round the operands. "full" gives none, "float16" allows float16, and
+            "int8" allows 8-bit activations with a scale for each block.
+        dtype: The result's. By default the operands' promote, and a quantized one takes the other's.
+
+    Example:
+        >>> q = ao.quantize(np.ones((64, 32), np.float32), "q4_0")
+        >>> ao.matmul(np.ones(32, np.float16), q.mT, scale=0.5)[:2]
+        array([16., 16.], dtype=float16)
+    """
+    if scale is None and bias is None and index is None:
+        return dispatch(_plan, (precision, dtype), x1, x2)
+    try:
+        return dispatch(_plan, (precision, dtype), x1, x2, scale, bias, index)
+    except IndexError:
+        check_indices(index, (x1 if _weight_is_first(x1, x2) else x2).shape[0])
+        raise
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A checked call. The weight is the operand that `index` selects from."""
+
+    weight_first: bool
+    batch: Shape
+    shape: Shape
+    dtype: str
+    accumulator: str
+
+
+def _weight_is_first(x1: Array, x2: Array) -> bool:
+    return isinstance(x1, QuantizedArray) and not isinstance(x2, QuantizedArray)
+
+
+def _plan(
+    precision: str, dtype: DType, x1: Array, x2: Array, scale: Any = None, bias: Any = None, index: Any = None
+) -> Call:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    namespace_for(x2)
+    xp = namespace_for(x1, x2, scale, bias, index)
+    weight_first = _weight_is_first(x1, x2)
+    batch, shape = _shapes(x1, x2, index, weight_first)
+    product = _Product(weight_first, batch, shape, *_dtypes(xp, x1, x2, dtype))
+    _check_epilogue(product, xp, scale, bias)
+
+    def again(x1: Array, x2: Array, scale: Any = None, bias: Any = None, index: Any = None) -> Array:
+        """With the one quantized operand that the rest expects."""
+        if isinstance(x1, QuantizedArray) and isinstance(x2, QuantizedArray):
+            if index is None and x2.size < x1.size:
+                x2 = dequantize(x2, dtype=product.accumulator)
+            else:
+                x1 = dequantize(x1, dtype=product.accumulator)
+        bias = dequantize(bias) if isinstance(bias, QuantizedArray) else bias
+        return matmul(x1, x2, scale=scale, bias=bias, index=index, precision=precision, dtype=product.dtype)
+
+    if isinstance(bias, QuantizedArray) or all(isinstance(x, QuantizedArray) for x in (x1, x2)):
+        return again
+    x, weight = (x2, x1) if weight_first else (x1, x2)
+    if isinstance(weight, QuantizedArray) and weight._transposed != weight_first:
+        problem = _quantized_problem(product, x, weight, scale, bias, index, precision)
+        if launch := find_kernel(problem, x):
+            if weight_first:
+                return lambda q, x, scale=None, bias=None, index=None: launch(x, *q._buffers, scale, bias, index)
+            return lambda x, q, scale=None, bias=None, index=None: launch(x, *q._buffers, scale, bias, index)
+    return quietly(lambda *operands: _definition(product, *operands))
+
+
+def _shapes(x1: Array, x2: Array, index: Any, weight_first: bool) -> tuple[Shape, Shape]:
+    """The batch axes and the result's shape."""
+    shapes = [tuple(x1.shape), tuple(x2.shape)]
+    if index is not None:
+        stack = shapes[not weight_first]
+        if not _is_index(index):
+            raise TypeError(f"index must be an integer or an array of integers, not {_kind(index)}")
+        if len(stack) < 3:
+            raise ValueError(f"index selects from a stack of matrices, not from shape {stack}")
+        shapes[not weight_first] = (*getattr(index, "shape", ()), *stack[1:])
+    a, b = shapes
+    if not a or not b:
+        raise ValueError(f"matmul needs operands of at least 1 dimension, not shapes {a} and {b}")
+    if a[-1] != b[-2:][0]:
+        fits = [name for name, s, other in (("x2", b, a[-1:]), ("x1", a, b[-2:][:1])) if _fits(name, s, other)]
+        hint = f"; did you mean `{fits[0]}.mT`?" if fits else ""
+        raise ValueError(f"the inner sizes of shapes {a} and {b} differ{hint}")
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"the batch axes of shapes {a} and {b} do not broadcast") from None
+    return batch, (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _fits(name: str, shape: Shape, inner: Shape) -> bool:
+    """Whether the operand's transpose has the `inner` size."""
+    return len(shape) > 1 and shape[-1 if name == "x2" else -2] == inner[0]
+
+
+def _kind(x: Any) -> str:
+    return dtype_name(x.dtype, namespace_for(x)) if hasattr(x, "dtype") else type(x).__name__
+
+
+def _is_index(index: Any) -> bool:
+    return _kind(index) in INTEGERS or (isinstance(index, Integral) and not isinstance(index, bool))
+
+
+def _dtypes(xp: Namespace, x1: Array, x2: Array, dtype: DType) -> tuple[str, str]:
+    """The result's dtype and the accumulator's."""
+    dense = [x for x in (x1, x2) if not isinstance(x, QuantizedArray)]
+    names = [_kind(x) for x in dense or (x1, x2)]
+    if len(dense) < 2 or all(name in FLOATS for name in names):
+        for name in names:
+            float_name(name, xp, "the other operand of a quantized array")
+        result = promote(*names) if dtype is None else float_name(dtype, xp, "dtype")
+        return result, accumulator(result, *names)
+    common = dtype_name(xp.result_type(x1.dtype, x2.dtype), xp)
+    result = common if dtype is None else dtype_name(dtype, xp)
+    if "bool" in names or not np.can_cast(_standard(common), _standard(result), "same_kind"):
+        raise TypeError(f"cannot multiply matrices of {names[0]} and {names[1]} to give {result}")
+    if result in FLOATS:
+        return result, accumulator(result, common)
+    return result, np.result_type(_standard(common), result).name
+
+
+def _standard(name: str) -> str:
+    return "float32" if name == "bfloat16" else name
+
+
+def _check_epilogue(product: _Product, xp: Namespace, scale: Any, bias: Any) -> None:
+    for name, value in (("scale", scale), ("bias", bias)):
+        if value is None:
+            continue
+        kind = _kind(value)
+        real = kind in (*FLOATS, "float") and product.accumulator not in INTEGERS
+        if not (real or kind in (*INTEGERS, "int") or product.accumulator.startswith("complex")):
+            raise TypeError(f"{name} of type {kind} does not suit a result of {product.dtype}")
+    if shape := tuple(getattr(scale, "shape", ())):
+        raise ValueError(f"scale must be a number or a 0-d array, not of shape {shape}")
+    shape = tuple(getattr(bias, "shape", ()))
+    pairs = zip(reversed(shape), reversed(product.shape), strict=False)
+    if len(shape) > len(product.shape) or any(n not in (1, full) for n, full in pairs):
+        raise ValueError(f"bias of shape {shape} does not broadcast to the result's shape {product.shape}")
+
+
+def _quantized_problem(
+    product: _Product, x: Array, weight: QuantizedArray, scale: Any, bias: Any, index: Any, precision: str
+) -> QuantizedMatmul:
+    def as_rows(view: View) -> View:
+        """`q @ x` is the transpose of `x.mT @ q.mT`, and a vector is one row."""
+        if x.ndim == 1:
+            return view.insert(len(view.shape) - 1)
+        return view.mT if product.weight_first else view
+
+    def over_batch(buffer: Array) -> View:
+        view = view_of(buffer) if index is not None else view_of(buffer).insert(0)
+        view = view.insert(1, (1,) * (len(product.batch) + 4 - len(view.shape)))
+        return view.broadcast_to((view.shape[0], *product.batch, *view.shape[-3:]))
+
+    rows, result = as_rows(view_of(x)), View.contiguous(product.shape, product.dtype)
+    return QuantizedMatmul(
+        x=rows.broadcast_to((*product.batch, *rows.shape[-2:])),
+        layout=weight._layout,
+        weight=tuple(map(over_batch, weight.buffers)),
+        scale=None if scale is None else _operand(scale, "float64"),
+        bias=None if bias is None else as_rows(_operand(bias, "float64").broadcast_to(product.shape)),
+        index=None if index is None else _over_index(_operand(index, "int64"), weight.ndim, product.batch),
+        precision=precision,
+        out=as_rows(result),
+        outputs=(result,),
+    )
+
+
+def _operand(x: Any, number_dtype: str) -> View:
+    return View((), number_dtype, (), number=True) if is_number(x) else view_of(x)
+
+
+def _over_index(index: View, ndim: int, batch: Shape) -> View:
+    """The index's axes come before the weight's other batch axes."""
+    return index.insert(len(index.shape), (1,) * (ndim - 3)).broadcast_to(batch)
+
+
+def _definition(
+    product: _Product, x1: Array, x2: Array, scale: Any = None, bias: Any = None, index: Any = None
+) -> Array:
+    x, weight = (x2, x1) if product.weight_first else (x1, x2)
+    xp, wide = namespace_of(x), product.accumulator
+    if index is not None:
+        check_indices(index, weight.shape[0])
+    if isinstance(weight, QuantizedArray):
+        result = _by_slabs(cast(x, wide), weight, index, product)
+    else:
+        result = xp.matmul(cast(x, wide), cast(_select(weight, index), wide))
+    if scale is not None:
+        result = result * _widen(scale, wide)
+    if bias is not None:
+        result = result + _widen(bias, wide)
+    return cast(result, product.dtype)
+
+
+def _select(stack: Array, index: Any) -> Array:
+    if index is None:
+        return stack
+    return stack[int(index), ...] if is_number(index) else gather(stack, index, 0)
+
+
+def _widen(x: Any, dtype: str) -> Any:
+    if is_number(x):
+        return int(x) if dtype in INTEGERS else float(x)
+    return cast(x, dtype)
+
+
+def _by_slabs(x: Array, q: QuantizedArray, index: Any, product: _Product) -> Array:
+    """Decode and multiply a few stored rows at a time, so that the dense weight never exists."""
+    xp, vector = namespace_of(x), x.ndim == 1
+    if vector:
+        x = x[None, :]
+    elif product.weight_first:
+        x = xp.matrix_transpose(x)
+    if is_number(index):
+        q, index = q._with([_select(buffer, index) for buffer in q.buffers]), None
+    copies = 1 if index is None else -(-prod(index.shape) // max(1, len(q)))
+    pieces = (
+        (rows, dequantize(slab._with([_select(b, index) for b in slab.buffers]), dtype=product.accumulator))
+        for rows, slab in slabs(q, copies)
+    )
+    if q._transposed != product.weight_first:
+        result = xp.concat([x @ xp.matrix_transpose(values) for _, values in pieces], axis=-1)
+    else:
+        result = sum(x[..., rows] @ values for rows, values in pieces)
+    if vector:
+        return result[..., 0, :]
+    return xp.matrix_transpose(result) if product.weight_first else result

@@ -1,0 +1,116 @@
+"""Problems: what a kernel is asked to compute, with the arguments checked and the axes lined up.
+
+A problem holds no arrays. It describes views of the buffers that a call passes, in the order of `inputs`,
+and of the new C-contiguous arrays that it returns, which are `outputs`.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple, Protocol
+
+from arrayops._arrays import Shape
+from arrayops._formats.layout import Layout
+
+
+def itemsize(dtype: str) -> int:
+    return 1 if dtype == "bool" else int(dtype.lstrip("abcdefghijklmnopqrstuvwxyz")) // 8
+
+
+class View(NamedTuple):
+    """Elements in a buffer. Strides are in bytes, and may be zero or negative.
+
+    A `number` is passed as a Python scalar instead of an array.
+    """
+
+    shape: Shape
+    dtype: str
+    strides: Shape
+    number: bool = False
+
+    @staticmethod
+    def contiguous(shape: Shape, dtype: str) -> "View":
+        size = itemsize(dtype)
+        return View(shape, dtype, tuple([size * prod(shape[i + 1 :]) for i in range(len(shape))]))
+
+    @property
+    def mT(self) -> "View":
+        (*batch, m, n), (*strides, down, across) = self.shape, self.strides
+        return self._replace(shape=(*batch, n, m), strides=(*strides, across, down))
+
+    def insert(self, position: int, extents: Shape = (1,)) -> "View":
+        """With new axes of stride 0 before the one at `position`."""
+        return self._replace(
+            shape=(*self.shape[:position], *extents, *self.shape[position:]),
+            strides=(*self.strides[:position], *[0] * len(extents), *self.strides[position:]),
+        )
+
+    def broadcast_to(self, shape: Shape) -> "View":
+        view = self.insert(0, (1,) * (len(shape) - len(self.shape)))
+        strides = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides, strict=True)]
+        return self._replace(shape=shape, strides=tuple(strides))
+
+
+class Problem(Protocol):
+    @property
+    def inputs(self) -> tuple[View | None, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[View, ...]: ...
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul:
+    """`out[*b, m, n] = scale * sum(x[*b, m, :] * weight[index[*b], *b, n, :]) + bias[*b, m, n]`.
+
+    Attributes:
+        x: `(*batch, M, K)`.
+        weight: The layout's buffers, `(stack, *batch, n_tiles, k_tiles, bytes)`.
+        index: `batch`. Negative entries count from the end. Without it, `stack` is 1.
+        out: `(*batch, M, N)`, a view of the one output.
+    """
+
+    x: View
+    layout: Layout
+    weight: tuple[View, ...]
+    scale: View | None
+    bias: View | None
+    index: View | None
+    precision: str
+    out: View
+    outputs: tuple[View]
+
+    @property
+    def inputs(self) -> tuple[View | None, ...]:
+        return self.x, *self.weight, self.scale, self.bias, self.index
+
+
+@dataclass(frozen=True)
+class Decode:
+    """`out[*b, *i, :] = weight[*b, rows[*i], :]`, or all `n` rows if there is no `rows`.
+
+    Attributes:
+        weight: The layout's buffers, `(*batch, n_tiles, k_tiles, bytes)`.
+        rows: Negative entries count from the end.
+    """
+
+    layout: Layout
+    weight: tuple[View, ...]
+    n: int
+    rows: View | None
+    out: View
+    outputs: tuple[View]
+
+    @property
+    def inputs(self) -> tuple[View | None, ...]:
+        return *self.weight, self.rows
+
+
+@dataclass(frozen=True)
+class Repack:
+    """The same `n` rows of one scheme, from one layout's buffers to another's."""
+
+    source: Layout
+    target: Layout
+    n: int
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]

@@ -1,0 +1,194 @@
+"""The quantized array type."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from math import prod
+from operator import attrgetter
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+import arrayops as ao  # The operators call ops, which are defined on this type.
+from arrayops._adapters import adapter_of
+from arrayops._arrays import Array, DType, Namespace, Shape, common_namespace, dtype_named, is_number, namespace_of
+from arrayops._dispatch import SIGNATURES
+from arrayops._formats.layout import Layout
+from arrayops._formats.scheme import Scheme
+
+
+class QuantizedArray:
+    """A matrix, or a batch of them, held as codes and scales in another library's arrays.
+
+    Make one with `quantize`, `from_bytes` or `load`, and multiply by it with `x @ q.mT`.
+
+    Invariants:
+        The stored matrix is `(N, K)` with its groups along K. A transposed array shows it as `(K, N)`.
+        The buffers are `[*batch, n_tiles, k_tiles, bytes]`, and they give the shape: only the number of
+        rows and columns of padding is recorded beside them.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_buffers",
+        "_dtype",
+        "_format",
+        "_layout",
+        "_mT",
+        "_padding",
+        "_signature",
+        "_transposed",
+    )
+    __array_ufunc__ = None  # NumPy's and CuPy's `@` then defer to ours.
+
+    def __init__(
+        self,
+        buffers: Sequence[Array],
+        layout: Layout,
+        matrix: Shape,
+        *,
+        format: str,
+        dtype: str,
+        transposed: bool = False,
+    ) -> None:
+        adapter, (n, k) = adapter_of(buffers[0]), matrix
+        self._buffers = tuple(map(adapter.adopt, buffers))
+        self._layout, self._format, self._dtype, self._transposed = layout, format, dtype, transposed
+        self._padding = (-n % layout.rows, -k % layout.scheme.span)
+        self._mT: QuantizedArray | None = None
+        self._signature = _token(layout, self._padding, dtype, transposed, *map(adapter.signature, self._buffers))
+
+    def _with(
+        self,
+        buffers: Sequence[Array] | None = None,
+        matrix: Shape | None = None,
+        *,
+        dtype: str | None = None,
+        transposed: bool | None = None,
+    ) -> "QuantizedArray":
+        return QuantizedArray(
+            buffers or self._buffers,
+            self._layout,
+            matrix or self._matrix,
+            format=self._format,
+            dtype=dtype or self._dtype,
+            transposed=self._transposed if transposed is None else transposed,
+        )
+
+    @property
+    def _batch(self) -> Shape:
+        return tuple(self._buffers[0].shape[:-3])
+
+    @property
+    def _matrix(self) -> tuple[int, int]:
+        """The stored `(N, K)`."""
+        (n_tiles, k_tiles), (rows, columns) = self._buffers[0].shape[-3:-1], self._padding
+        return n_tiles * self._layout.rows - rows, k_tiles * self.scheme.span - columns
+
+    @property
+    def _row_axis(self) -> int:
+        """The axis that shows the stored N."""
+        return self.ndim - 2 + self._transposed
+
+    @property
+    def _stored(self) -> "QuantizedArray":
+        return self.mT if self._transposed else self
+
+    @property
+    def buffers(self) -> tuple[Array, ...]:
+        """The underlying arrays. Their order in memory belongs to the device and may change."""
+        return self._buffers
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._layout.scheme
+
+    @property
+    def shape(self) -> Shape:
+        n, k = self._matrix
+        return (*self._batch, k, n) if self._transposed else (*self._batch, n, k)
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype that it decodes to."""
+        return dtype_named(self._dtype, namespace_of(*self._buffers))
+
+    @property
+    def ndim(self) -> int:
+        return int(self._buffers[0].ndim) - 1
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffers."""
+        return sum(prod(buffer.shape) for buffer in self._buffers)
+
+    @property
+    def device(self) -> Any:
+        return array_api_compat.device(self._buffers[0])
+
+    @property
+    def mT(self) -> "QuantizedArray":
+        """The last two axes swapped, on the same buffers."""
+        if self._mT is None:
+            self._mT = self._with(transposed=not self._transposed)
+        return self._mT
+
+    @property
+    def T(self) -> "QuantizedArray":
+        if self.ndim != 2:
+            raise ValueError(f"`T` needs 2 dimensions, not shape {self.shape}: `mT` swaps the last two")
+        return self.mT
+
+    def to_bytes(self) -> bytes:
+        """The format's blocks, row after row: the inverse of `from_bytes`."""
+        return ao._ops.quantization.to_bytes(self)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        """Batch indices and slices of stored rows stay quantized. Anything else comes out dense."""
+        return ao._ops.indexing.getitem(self, key)
+
+    def __matmul__(self, other: Array) -> Array:
+        return ao.matmul(self, other)
+
+    def __rmatmul__(self, other: Array) -> Array:
+        return ao.matmul(other, self)
+
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a quantized array cannot be viewed as a dense one: decoding copies")
+        return np.asarray(ao.dequantize(self), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ao._ops.quantization.reduce(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedArray(shape={self.shape}, format={self._format!r}, dtype={self._dtype}, "
+            f"nbytes={self.nbytes}, device={self.device})"
+        )
+
+
+@lru_cache(maxsize=4096)
+def _token(*description: Hashable) -> object:
+    """Stands for `description` in a plan's key, and is quicker to hash."""
+    return object()
+
+
+SIGNATURES[QuantizedArray] = attrgetter("_signature")
+
+
+def namespace_for(*operands: Any) -> Namespace:
+    """The namespace of dense and quantized operands that must lie together. Numbers and None fit any."""
+    arrays = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in operands]
+    return common_namespace(arrays[0], *(x for x in arrays[1:] if x is not None and not is_number(x)))
