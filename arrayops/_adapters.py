@@ -50,7 +50,7 @@ class Adapter(ABC, Generic[ProgramT]):
 
     def signature(self, x: Array) -> Hashable:
         """All that a plan may assume about `x`. Each call computes this, so it must be quick."""
-        return type(x), x.shape, x.dtype, array_api_compat.device(x)
+        return x.__class__, x.shape, x.dtype, array_api_compat.device(x)
 
     def strides(self, x: Array) -> Shape | None:
         """The strides in bytes that a kernel sees, or None for C order."""

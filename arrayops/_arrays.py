@@ -41,7 +41,9 @@ def common_namespace(*arrays: Array) -> Namespace:
     places = [(namespace_of(x), array_api_compat.device(x)) for x in arrays]
     for place in places:
         if place != places[0]:
-            first, other = (f"{xp.__name__.rpartition('compat.')[2]} on {on}" for xp, on in (places[0], place))
+            first, other = (
+                f"{xp.__name__.rpartition('compat.')[2]} on {on}" for xp, on in (places[0], place)
+            )
             error = ValueError if place[0] is places[0][0] else TypeError
             raise error(f"operands are in different places, {first} and {other}: move one with `to_device`")
     return places[0][0]

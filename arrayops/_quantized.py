@@ -9,9 +9,18 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-import arrayops as ao  # The operators call ops, which are defined on this type.
+import arrayops as ao  # Ops are defined on this type, so its methods reach them only when called.
 from arrayops._adapters import adapter_of
-from arrayops._arrays import Array, DType, Namespace, Shape, common_namespace, dtype_named, is_number, namespace_of
+from arrayops._arrays import (
+    Array,
+    DType,
+    Namespace,
+    Shape,
+    common_namespace,
+    dtype_named,
+    is_number,
+    namespace_of,
+)
 from arrayops._dispatch import SIGNATURES
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
@@ -56,7 +65,9 @@ class QuantizedArray:
         self._layout, self._format, self._dtype, self._transposed = layout, format, dtype, transposed
         self._padding = (-n % layout.rows, -k % layout.scheme.span)
         self._mT: QuantizedArray | None = None
-        self._signature = _token(layout, self._padding, dtype, transposed, *map(adapter.signature, self._buffers))
+        self._signature = _token(
+            layout, self._padding, dtype, transposed, *map(adapter.signature, self._buffers)
+        )
 
     def _with(
         self,
@@ -149,14 +160,18 @@ class QuantizedArray:
 
     def to_bytes(self) -> bytes:
         """The format's blocks, row after row: the inverse of `from_bytes`."""
-        return ao._ops.quantization.to_bytes(self)
+        from arrayops._ops.quantization import to_bytes
+
+        return to_bytes(self)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:
         """Batch indices and slices of stored rows stay quantized. Anything else comes out dense."""
-        return ao._ops.indexing.getitem(self, key)
+        from arrayops._ops.indexing import getitem
+
+        return getitem(self, key)
 
     def __matmul__(self, other: Array) -> Array:
         return ao.matmul(self, other)
@@ -170,7 +185,9 @@ class QuantizedArray:
         return np.asarray(ao.dequantize(self), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ao._ops.quantization.reduce(self)
+        from arrayops._ops.quantization import reduce
+
+        return reduce(self)
 
     def __repr__(self) -> str:
         return (

@@ -41,7 +41,9 @@ def _default() -> int:
         return int(ours)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limits = [MAX_THREADS, cpus, *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))]
-    openmp = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # One entry for each nesting level.
+    openmp = (
+        os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    )  # One entry for each nesting level.
     if openmp.isdecimal() and int(openmp) > 0:
         limits.append(int(openmp))
     return min(limits)

@@ -20,7 +20,7 @@ _ALIGNMENT = 64  # A cache line, so that no vector of a weight straddles two.
 class NumpyAdapter(Adapter["Program"]):
     """The kernels are imported when the first is asked for, since they bring in the compiler."""
 
-    signature = attrgetter("__class__", "shape", "dtype", "strides")
+    signature = attrgetter("__class__", "shape", "dtype", "strides")  # type: ignore[assignment]
 
     def kernels(self) -> Sequence[Kernel[Any, "Program"]]:
         from arrayops_kernels.cpu import KERNELS
@@ -63,4 +63,6 @@ def _aligned_bytes(shape: Shape) -> np.ndarray:
 def _allocator(view: View, *, aligned: bool) -> Callable[[], np.ndarray]:
     if aligned:
         return partial(_aligned_bytes, view.shape)
-    return partial(np.empty, view.shape, np.dtype(ml_dtypes.bfloat16 if view.dtype == "bfloat16" else view.dtype))
+    return partial(
+        np.empty, view.shape, np.dtype(ml_dtypes.bfloat16 if view.dtype == "bfloat16" else view.dtype)
+    )

@@ -23,6 +23,7 @@ from arrayops_kernels.cpu.staging import (
     Value,
     Variable,
     Word,
+    atomic,
     call,
     intrinsic,
     leave,
@@ -38,8 +39,13 @@ from arrayops_kernels.cpu.staging import (
 _DATA = object.__basicsize__
 _MOST_BUFFERS = 16
 _SMALL_SCRATCH = 1 << 13  # Bytes that any thread's stack can spare.
+_KEPT_SCRATCH = 1 << 24  # Bytes that may stay allocated between calls.
 _METH_FASTCALL = 0x80
 _ABSENT, _ARRAY, _REAL, _INTEGER = range(4)
+
+_NAME = ctypes.create_string_buffer(b"launch")
+_FOREVER = Tables()
+_SPARE = _FOREVER.add([0])
 
 
 class _Launch(NamedTuple):
@@ -54,6 +60,7 @@ class _Launch(NamedTuple):
     outputs: Word
     allocators: Word
     index_error: Word
+    spare: Word
 
 
 def launcher(
@@ -72,8 +79,11 @@ def launcher(
         len(allocators),
         tables.add([id(allocator) for allocator in allocators]),
         id(IndexError),
+        _SPARE,
     )
-    function: Callable[..., Any] = _new_function(_definition(), (tables.add(launch), tables, program, allocators), None)
+    function: Callable[..., Any] = _new_function(
+        _definition(), (tables.add(launch), tables, program, allocators), None
+    )
     return function
 
 
@@ -86,8 +96,6 @@ def _kind(view: View | None) -> int:
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
-_NAME = ctypes.create_string_buffer(b"launch")
-_FOREVER = Tables()
 
 
 @cache
@@ -108,11 +116,11 @@ def _launch(held: Value, arguments: Value) -> Value:
     result = _allocate_outputs(launch, buffers + 8 * launch.inputs)
     heap = Variable(0)
     with when(launch.scratch > _SMALL_SCRATCH):
-        heap.value = _python("PyMem_RawMalloc", launch.scratch + CACHE_LINE)
+        heap.value = _take_scratch(launch)
         with when(heap.value == 0):
             _python("Py_DecRef", result)
             leave(_python("PyErr_NoMemory"))
-    scratch = select(heap.value == 0, stack(_SMALL_SCRATCH), heap.value + CACHE_LINE - 1 & -CACHE_LINE)
+    scratch = select(heap.value == 0, stack(_SMALL_SCRATCH), heap.value + 8 + CACHE_LINE - 1 & -CACHE_LINE)
     thread = Variable(0)
     with when(launch.brief == 0):
         thread.value = _python("PyEval_SaveThread")
@@ -120,12 +128,32 @@ def _launch(held: Value, arguments: Value) -> Value:
     with when(launch.brief == 0):
         _python("PyEval_RestoreThread", thread.value)
     with when(heap.value != 0):
-        _python("PyMem_RawFree", heap.value)
+        _keep_scratch(launch, heap.value)
     with when(status != 0):
         _python("Py_DecRef", result)
         _python("PyErr_SetNone", launch.index_error)
         leave(0)
     return result
+
+
+def _take_scratch(launch: _Launch) -> Value:
+    """A block that starts with its size. Fresh pages can cost more than the product, so one block is kept."""
+    block = Variable(atomic("xchg", launch.spare, 0))
+    with when(block.value != 0), when(load(I64, block.value) < launch.scratch):
+        _python("PyMem_RawFree", block.value)
+        block.value = 0
+    with when(block.value == 0):
+        block.value = _python("PyMem_RawMalloc", launch.scratch + 2 * CACHE_LINE)
+        with when(block.value != 0):
+            store(launch.scratch, block.value)
+    return block.value
+
+
+def _keep_scratch(launch: _Launch, block: Value) -> None:
+    spare = Variable(block)
+    with when(load(I64, block) <= _KEPT_SCRATCH):
+        spare.value = atomic("xchg", launch.spare, block)
+    _python("PyMem_RawFree", spare.value)
 
 
 def _read_inputs(launch: _Launch, arguments: Value, buffers: Value) -> None:

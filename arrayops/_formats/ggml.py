@@ -19,7 +19,9 @@ class Format:
 FORMATS: dict[str, Format] = {}
 
 
-def _define(name: str, scheme: Scheme, size: int, *bits: Bits, encoder: rounding.Encoder | None = None) -> None:
+def _define(
+    name: str, scheme: Scheme, size: int, *bits: Bits, encoder: rounding.Encoder | None = None
+) -> None:
     FORMATS[name] = Format(row_major(name, scheme, Record(size, bits)), encoder)
 
 
@@ -32,7 +34,7 @@ def _codes(at: int, count: int, *, width: int, run: int, low: int = 0) -> Bits:
 
 
 def _six_bit_scales(at: int) -> list[Bits]:
-    """Eight scales and eight offsets in 12 bytes: the last four of each fill the gaps that the first leave."""
+    """Eight scales and eight offsets in 12 bytes: the last four of each fill the gaps of the first."""
     bits = []
     for i, field in enumerate(("scales", "offsets")):
         bits += [

@@ -58,12 +58,14 @@ class Layout:
             n_tiles = -(-n // self.rows)
             padded = pad(rows, n_tiles * self.rows, axis=-3)
             units = xp.reshape(padded, (*batch, n_tiles, self.rows, k_tiles, size // leaf.unit, leaf.unit))
-            buffers.append(xp.reshape(xp.moveaxis(units, -4, -2), (*batch, n_tiles, k_tiles, self.rows * size)))
+            buffers.append(
+                xp.reshape(xp.moveaxis(units, -4, -2), (*batch, n_tiles, k_tiles, self.rows * size))
+            )
         return buffers
 
     def read(self, buffers: Sequence[Array], n: int) -> dict[str, Array]:
         """Each field of the first `n` rows as int32 `[*batch, n, k_tiles, elements]`."""
-        fields = {}
+        fields: dict[str, Array] = {}
         for leaf, records in zip(self.leaves, self.untile(buffers, n), strict=True):
             fields |= leaf.record.read(records)
         return fields

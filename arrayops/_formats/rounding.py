@@ -28,7 +28,9 @@ def _float16_bits(x: Array) -> Array:
     """Round to nearest, ties to even, in a namespace that may have no float16."""
     xp = namespace_of(x)
     size = xp.abs(x)
-    exponent = xp.searchsorted(constant(2 ** np.arange(-13, 16, dtype=np.float32), like=x), size, side="right")
+    exponent = xp.searchsorted(
+        constant(2 ** np.arange(-13, 16, dtype=np.float32), like=x), size, side="right"
+    )
     steps = xp.round(size * look_up(2 ** np.arange(24, -6, -1, dtype=np.float32), exponent))
     sign = xp.astype(xp.signbit(x), xp.int32) << 15
     return sign | (xp.astype(exponent, xp.int32) << 10) + xp.astype(steps, xp.int32)
@@ -79,7 +81,10 @@ def _by_exponent(groups: Array, scheme: Scheme) -> dict[str, Array]:
     exponent = xp.astype(xp.floor(xp.log2(peak)), xp.int32) + (129 - magnitudes[-1].bit_length())
     size = size / look_up(scheme.fields["scales"].values, exponent)
     codes = sum(xp.astype(size > (a + b) / 2, xp.uint8) for a, b in pairwise(magnitudes))
-    return {"codes": codes + xp.astype((groups < 0) & (codes > 0), xp.uint8) * len(magnitudes), "scales": exponent}
+    return {
+        "codes": codes + xp.astype((groups < 0) & (codes > 0), xp.uint8) * len(magnitudes),
+        "scales": exponent,
+    }
 
 
 def _within(limit: float) -> tuple[float, float]:
@@ -89,7 +94,9 @@ def _within(limit: float) -> tuple[float, float]:
 def _range_limits(minimum: Array, scheme: Scheme) -> tuple[float, Array]:
     """The minimum is a float16 itself, and the levels climb from it."""
     xp = namespace_of(minimum)
-    return -_FLOAT16_MAX, xp.where(minimum > _FLOAT16_MAX, _FLOAT16_MAX, minimum + _FLOAT16_MAX * scheme.levels[-1])
+    return -_FLOAT16_MAX, xp.where(
+        minimum > _FLOAT16_MAX, _FLOAT16_MAX, minimum + _FLOAT16_MAX * scheme.levels[-1]
+    )
 
 
 BY_SIGNED_PEAK = Encoder(_by_signed_peak, lambda _, scheme: _within(_FLOAT16_MAX * -scheme.levels[0]))

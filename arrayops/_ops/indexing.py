@@ -60,7 +60,9 @@ def getitem(q: QuantizedArray, key: Any) -> Array:
         return dequantize(q)[key]
     batch, rows, columns = parts
     arrays = [k for k in (*batch, rows, columns) if getattr(k, "ndim", 0)]
-    if len(arrays) > 1 or (arrays and (arrays[0] is columns or (arrays[0] is rows and _has_integer(batch, columns)))):
+    if len(arrays) > 1 or (
+        arrays and (arrays[0] is columns or (arrays[0] is rows and _has_integer(batch, columns)))
+    ):
         return dequantize(q)[key]  # Several advanced indices broadcast together and may reorder the axes.
     if arrays and arrays[0] is not rows and _has_integer((rows,), columns):
         return dequantize(q)[key]
@@ -98,7 +100,7 @@ def split_key(q: QuantizedArray, key: Any) -> tuple[tuple[Any, ...], Any, Any] |
 def index_batch(buffer: Array, batch: tuple[Any, ...]) -> Array:
     """The standard does not mix index arrays with slices, so the common case of one goes through `take`."""
     arrays = [axis for axis, k in enumerate(batch) if k is not ALL]
-    if len(arrays) == 1 and getattr(batch[arrays[0]], "ndim", 0):
+    if len(arrays) == 1 and getattr(batch[arrays[0]], "shape", None):
         return gather(buffer, batch[arrays[0]], arrays[0])
     return buffer[(*batch, ...)]
 

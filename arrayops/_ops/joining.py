@@ -37,7 +37,9 @@ def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:
     xp, first = namespace_for(*xs), xs[0]
     if not any(isinstance(x, QuantizedArray) for x in xs):
         names = [dtype_name(x.dtype, xp) for x in xs]
-        return xp.concat([cast(x, promote(*names)) for x in xs] if set(names) <= set(FLOATS) else xs, axis=axis)
+        return xp.concat(
+            [cast(x, promote(*names)) for x in xs] if set(names) <= set(FLOATS) else xs, axis=axis
+        )
     _check_alike("concat", xs)
     if axis is None:
         raise ValueError("flattening would break up the groups: `dequantize` first, or give an axis")
@@ -137,7 +139,9 @@ def _set(target: Array, key: Any, values: Array) -> Array:
 def _check_alike(op: str, xs: Sequence[Array]) -> None:
     names = [x.format if isinstance(x, QuantizedArray) else "dense" for x in xs]
     if len(set(names)) > 1:
-        raise ValueError(f"{op} cannot mix {' and '.join(dict.fromkeys(names))}: `dequantize` or `quantize` first")
+        raise ValueError(
+            f"{op} cannot mix {' and '.join(dict.fromkeys(names))}: `dequantize` or `quantize` first"
+        )
     if len({x._transposed for x in xs}) > 1:
         raise ValueError(f"{op} cannot mix arrays whose groups run along different axes: `dequantize` first")
 
@@ -150,7 +154,9 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         raise ValueError("assign moves whole stored rows of a quantized array: `dequantize` first")
     batch, key, _ = parts
     if getattr(key, "ndim", 0):
-        raise ValueError("assign takes rows of a quantized array as an integer or a slice: or `dequantize` first")
+        raise ValueError(
+            "assign takes rows of a quantized array as an integer or a slice: or `dequantize` first"
+        )
     rows = range(n)[key] if isinstance(key, slice) else range(n)[key : operator.index(key) + 1 or None]
     tiles, inside = covering_tiles(rows, layout.rows)
     count = (tiles.stop - tiles.start) * layout.rows

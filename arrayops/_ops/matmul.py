@@ -116,7 +116,9 @@ def _plan(
         problem = _quantized_problem(product, x, weight, scale, bias, index, precision)
         if launch := find_kernel(problem, x):
             if weight_first:
-                return lambda q, x, scale=None, bias=None, index=None: launch(x, *q._buffers, scale, bias, index)
+                return lambda q, x, scale=None, bias=None, index=None: launch(
+                    x, *q._buffers, scale, bias, index
+                )
             return lambda x, q, scale=None, bias=None, index=None: launch(x, *q._buffers, scale, bias, index)
     return quietly(lambda *operands: _definition(product, *operands))
 
@@ -135,7 +137,9 @@ def _shapes(x1: Array, x2: Array, index: Any, weight_first: bool) -> tuple[Shape
     if not a or not b:
         raise ValueError(f"matmul needs operands of at least 1 dimension, not shapes {a} and {b}")
     if a[-1] != b[-2:][0]:
-        fits = [name for name, s, other in (("x2", b, a[-1:]), ("x1", a, b[-2:][:1])) if _fits(name, s, other)]
+        fits = [
+            name for name, s, other in (("x2", b, a[-1:]), ("x1", a, b[-2:][:1])) if _fits(name, s, other)
+        ]
         hint = f"; did you mean `{fits[0]}.mT`?" if fits else ""
         raise ValueError(f"the inner sizes of shapes {a} and {b} differ{hint}")
     try:

@@ -35,7 +35,9 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
     dtype = float_name(x.dtype, xp, "x")
     if chosen.encoder is None:
         names = ", ".join(name for name, known in FORMATS.items() if known.encoder)
-        raise NotImplementedError(f"{chosen.layout.name} can be read but not encoded; `quantize` writes {names}")
+        raise NotImplementedError(
+            f"{chosen.layout.name} can be read but not encoded; `quantize` writes {names}"
+        )
     if x.ndim < 2:
         raise ValueError(f"x must have at least 2 dimensions, not shape {tuple(x.shape)}")
     if normalize_axis(axis, x.ndim) < x.ndim - 2:
@@ -53,8 +55,8 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
             *batch, n = (int(i) for i in np.unravel_index(start + row, shape[:-1]))
             position = (*batch, column, n) if transposed else (*batch, n, column)
             raise ValueError(
-                f"cannot quantize {float(cast(x[position], 'float64' if dtype == 'float64' else 'float32')):g} "
-                f"at {position}: {chosen.layout.name} holds finite values from {low:g} to {high:g} there"
+                f"cannot quantize {float(x[position]):g} at {position}: "
+                f"{chosen.layout.name} holds finite values from {low:g} to {high:g} there"
             ) from None
     fields = zip(zip(*parts, strict=True), source.shapes(shape), strict=True)
     buffers = [xp.reshape(xp.concat(field), field_shape) for field, field_shape in fields]
@@ -85,7 +87,9 @@ def from_bytes(data: Any, /, format: str, shape: Sequence[int]) -> QuantizedArra
 
 def to_bytes(q: QuantizedArray) -> bytes:
     if q._transposed:
-        raise ValueError(f"blocks of {q.format} run along rows, and this array is transposed: use `q.mT.to_bytes()`")
+        raise ValueError(
+            f"blocks of {q.format} run along rows, and this array is transposed: use `q.mT.to_bytes()`"
+        )
     if q.shape[-1] % q.scheme.span:
         raise ValueError(f"rows of {q.format} are a multiple of {q.scheme.span} long, not shape {q.shape}")
     return np.from_dlpack(_blocks(q), device="cpu").tobytes()
@@ -141,7 +145,9 @@ def _pack(
 ) -> QuantizedArray:
     layout = tiled(source.scheme)
     packed = dispatch(_plan_repack, (source, layout, matrix[0]), *buffers)
-    return QuantizedArray(packed, layout, matrix, format=format.layout.name, dtype=dtype, transposed=transposed)
+    return QuantizedArray(
+        packed, layout, matrix, format=format.layout.name, dtype=dtype, transposed=transposed
+    )
 
 
 def _blocks(q: QuantizedArray) -> Array:

@@ -50,19 +50,20 @@ def prepare(dtype: str, arithmetic: Arithmetic, geometry: Value, source: Value, 
     row, peaks = Run(dtype, source, shape.stride, shape.k), Variable((I32 * CHUNK)(0))
     for column in loop(0, shape.k, CHUNK):
         peaks.value = maximum(peaks.value, _size(row.load(column, CHUNK)))
-    exponent = 127 - arithmetic.unit - (fold(maximum, peaks.value)[0] >> 23)
-    exponent = minimum(maximum(exponent, -126), 126 - arithmetic.unit)
+    exponent = minimum(maximum(127 - (fold(maximum, peaks.value)[0] >> 23), -126), 126)
     normal, peak, slab = (exponent + 127 << 23).view(F32), Variable(F32(1.0)), Variable(target)
     for first in loop(0, shape.chunks, shape.slab_chunks):
         for chunk in loop(first, minimum(first + shape.slab_chunks, shape.chunks)):
             x, record = row.load(chunk * CHUNK, CHUNK) * normal, slab.value + (chunk - first) * shape.pitch
             if arithmetic.integer:
                 x = _round(arithmetic, x, peak, record)
+            elif arithmetic.places:
+                store(x * x.type([2.0**-place for place in arithmetic.places]), record)
             else:
                 store(x, record)
             _store_sums(arithmetic, x, record)
         slab.value = slab.value + shape.slab_size
-    factor = (127 - arithmetic.unit - exponent << 23).view(F32)
+    factor = (127 - exponent << 23).view(F32)
     return (factor * (peak.value / 127.0) if arithmetic.integer else factor).view(U32).astype(I64)
 
 
@@ -93,4 +94,4 @@ def _store_sums(arithmetic: Arithmetic, x: Value, record: Value) -> None:
             start = halves.astype(I16) if arithmetic.kind == "narrow" else whole
             store(start * -arithmetic.centre, record, arithmetic.extras["start", group])
         if arithmetic.offset:
-            store(whole.astype(F32) * 2.0**arithmetic.unit, record, arithmetic.extras["sum", group])
+            store(whole.astype(F32), record, arithmetic.extras["sum", group])

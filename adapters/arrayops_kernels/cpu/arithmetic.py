@@ -26,14 +26,14 @@ class Arithmetic:
         centre: The sum is of `(level - lowest level - centre) * x`. Unsigned weights cannot subtract it
             themselves, so their sum starts from `-centre * sum(x)`.
         offset: Whether each group also needs `sum(x)`.
-        unit: "levels" arrive multiplied by `2 ** unit`.
+        places: If given, each column's level arrives multiplied by `2 ** place`, and `x` makes up for it.
     """
 
     kind: str
     group: int = CHUNK
     centre: int = 0
     offset: bool = False
-    unit: int = 0
+    places: tuple[int, ...] | None = None
 
     @property
     def integer(self) -> bool:
@@ -56,7 +56,7 @@ class Arithmetic:
 
     @cached_property
     def extras(self) -> dict[tuple[str, int], int]:
-        """A row's record for a chunk holds its words and then these, each by name and group, at these bytes."""
+        """What follows the words in a row's record for a chunk: each one's byte, by name and group."""
         names = ["start"] * (self.kind in ("unsigned", "narrow", "halves") and self.centre != 0)
         keys = [(name, group) for name in names + ["sum"] * self.offset for group in range(self.groups)]
         return {key: 4 * (self.words + i) for i, key in enumerate(keys + [("ratio", 0)] * self.integer)}
@@ -82,13 +82,6 @@ class Arithmetic:
 
 
 VALUES = Arithmetic("values")
-
-
-@cache
-def exact(scheme: Scheme) -> Arithmetic:
-    """For float32 activations straight from the packed codes."""
-    unit = 0 if target().permutes and scheme.bits <= 4 else 24
-    return Arithmetic("levels", scheme.group, -min(scheme.levels), scheme.offset, unit=unit)
 
 
 @cache

@@ -22,9 +22,9 @@ _ARGUMENTS = 6  # Every function is declared with this many words. A caller may 
 _WORDS = (numba.int64,) * _ARGUMENTS
 
 _compiled: dict[Hashable, Any] = {}
-_lock = threading.RLock()
+_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from a thread that it does not have.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def compiled(function: Callable[..., Any], *constants: Hashable) -> int:

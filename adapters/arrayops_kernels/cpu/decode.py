@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from arrayops.extend import TILE_ROWS, Decode, Kernel, tiled
+from arrayops.extend import CHUNK, TILE_ROWS, Decode, Kernel, tiled
 from arrayops_kernels.cpu.arithmetic import VALUES
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.elements import Run, axes_table, locate, read_index
@@ -70,8 +70,9 @@ def _task(dtype: str, job: Value, task: Value, panel: Value) -> None:
                 codes_stride=0,
                 scales_stride=0,
                 tiles=1,
-                spans=spans,
-                codes_ahead=spans * plan.codes_size,
+                chunks=spans * plan.span // CHUNK,
+                chunk_size=0,
+                codes_ahead=0,
                 scales_ahead=spans * plan.scales_size,
                 panel=panel,
             )
@@ -81,7 +82,9 @@ def _task(dtype: str, job: Value, task: Value, panel: Value) -> None:
                 for column in loop(0, columns, lanes):
                     source = panel + 4 * (column * TILE_ROWS + row % TILE_ROWS + i)
                     values = vector([load(F32, source, 4 * TILE_ROWS * lane) for lane in range(lanes)])
-                    Run(dtype, address, plan.out_stride, columns).store(column, select(valid, values, float("nan")))
+                    Run(dtype, address, plan.out_stride, columns).store(
+                        column, select(valid, values, float("nan"))
+                    )
 
 
 def _build(problem: Decode) -> Program:
@@ -110,7 +113,9 @@ def _build(problem: Decode) -> Program:
         out.strides[-1],
     )
     task, workspace = compiled(_task, out.dtype), 4 * TILE_ROWS * _PANEL_COLUMNS
-    return grid_program(tables, task, plan, prod(batch) * prod(inner), cost=TILE_ROWS * k, workspace=workspace)
+    return grid_program(
+        tables, task, plan, prod(batch) * prod(inner), cost=TILE_ROWS * k, workspace=workspace
+    )
 
 
 def _refusal(problem: Decode) -> str | None:

@@ -83,7 +83,7 @@ class Run:
                 store(load(type, spilled, i * type.size), address, i * self.stride)
 
     def _whole(self, first: Word, lanes: int) -> Value:
-        return (I64(self.stride) == itemsize(self.dtype)) & (I64(first + lanes) <= self.count)
+        return (I64(self.stride) == itemsize(self.dtype)) & (I64(first + lanes) <= I64(self.count))
 
 
 def read_real(dtype: str, address: Value) -> Value:

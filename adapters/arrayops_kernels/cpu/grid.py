@@ -51,7 +51,9 @@ def grid_program(
 ) -> Program:
     """Calls `task(job, i, workspace)` to cover `count` items, each of about `cost` elements."""
     threads = max(1, min(count, count * cost // _TASK_COST, get_num_threads()))
-    tasks = 1 if threads == 1 else threads * max(1, min(_TASKS_PER_THREAD, count * cost // _TASK_COST // threads))
+    tasks = (
+        1 if threads == 1 else threads * max(1, min(_TASKS_PER_THREAD, count * cost // _TASK_COST // threads))
+    )
     launch = _Launch(team(tables, threads), task, tables.add(plan), count, ceil_div(count, tasks))
     return Program(compiled(_entry), tables.add(launch), workspace, count * cost < _TASK_COST, tables)
 

@@ -33,6 +33,7 @@ class Plain:
         byte_dot: How four byte products are summed: into 32 bits from "unsigned" or "signed" weights,
             into two "narrow" halves of 16 bits from unsigned ones, or not at all.
         permutes: Whether `permute` exists.
+        bit_select: Whether `a & b | c` is one instruction.
     """
 
     name: ClassVar[str] = "plain"
@@ -40,6 +41,7 @@ class Plain:
     registers: ClassVar[int] = 16
     byte_dot: ClassVar[str | None] = None
     permutes: ClassVar[bool] = False
+    bit_select: ClassVar[bool] = False
 
     def from_float16(self, bits: Value) -> Value:
         """float32 from the bits of float16."""
@@ -113,7 +115,9 @@ class Avx2(_HardwareFloat16):
             name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
             return intrinsic(name, sums.type, sums, weights.view(I32), x.view(I32))
         name = self._call("pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w")
-        return (sums.view(I16) + intrinsic(name, I16 * (2 * self.lanes), weights.view(U8), x.view(I8))).view(I32)
+        return (sums.view(I16) + intrinsic(name, I16 * (2 * self.lanes), weights.view(U8), x.view(I8))).view(
+            I32
+        )
 
     def hold(self, x: Value) -> Value:
         return opaque(x, "v")
@@ -127,7 +131,7 @@ class AvxVnni(Avx2):
 
 
 class Avx512(Avx2):
-    name, lanes, registers, permutes = "avx512", 16, 32, True
+    name, lanes, registers, permutes, bit_select = "avx512", 16, 32, True, True
 
     def permute(self, table: Sequence[float], codes: Value) -> Value:
         return intrinsic(self._call("permvar.sf"), F32 * 16, (F32 * 16)(table), codes)
@@ -141,7 +145,9 @@ class Neon(_HardwareFloat16):
     name, registers = "neon", 32
 
     def look_up_bytes(self, table: Sequence[int], codes: Value) -> Value:
-        return intrinsic("llvm.aarch64.neon.tbl1.v16i8", codes.type, codes.type([e & 0xFF for e in table]), codes)
+        return intrinsic(
+            "llvm.aarch64.neon.tbl1.v16i8", codes.type, codes.type([e & 0xFF for e in table]), codes
+        )
 
     def hold(self, x: Value) -> Value:
         return opaque(x, "w")

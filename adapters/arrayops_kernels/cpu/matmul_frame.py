@@ -19,7 +19,6 @@ from arrayops_kernels.cpu.staging import (
     Value,
     Variable,
     Word,
-    branches,
     call,
     ceil_div,
     fma,
@@ -150,7 +149,9 @@ def entry(plan_address: Value, buffers_address: Value, scratch: Value) -> Value:
                     rows=minimum(rows - first, plan.pass_rows),
                 )
                 address, tasks = write(job), ceil_div(job.rows, plan.block_rows) * _column_blocks(plan)
-                parallel(plan.team, plan.prepare_task, address, ceil_div(job.rows, plan.prepare_rows), scratch)
+                parallel(
+                    plan.team, plan.prepare_task, address, ceil_div(job.rows, plan.prepare_rows), scratch
+                )
                 parallel(plan.team, plan.multiply_task, address, tasks, scratch)
                 status.value = status.value | select(valid, 0, 1)
             start.value = end
@@ -158,7 +159,9 @@ def entry(plan_address: Value, buffers_address: Value, scratch: Value) -> Value:
 
 
 def _locate(plan: Plan, matrix: Value, route: Value, row: Value) -> _Offsets:
-    return _Offsets(*locate(plan.axes, (matrix * plan.routes + route) * plan.rows + row, len(_Offsets._fields)))
+    return _Offsets(
+        *locate(plan.axes, (matrix * plan.routes + route) * plan.rows + row, len(_Offsets._fields))
+    )
 
 
 def _sort_routes(plan: Plan, buffers: _Buffers, matrix: Value, scratch: Value) -> None:
@@ -207,7 +210,9 @@ def prepare_task(job_address: Value, task: Value, workspace: Value) -> None:
         i = job.first + row
         offsets = _locate(plan, job.matrix, word(job.routes, i // plan.rows), i % plan.rows)
         place = row // plan.height * geometry.slab_chunks * geometry.pitch + row % plan.height * plan.record
-        factor = call(plan.prepare, geometry_address, buffers.x + offsets.x, job.scratch + plan.prepared + place)
+        factor = call(
+            plan.prepare, geometry_address, buffers.x + offsets.x, job.scratch + plan.prepared + place
+        )
         write(Header(factor, buffers.out + offsets.out, buffers.bias + offsets.bias), _header(plan, job, row))
 
 
@@ -232,15 +237,16 @@ def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
                 tile = word(plan.tiles, minimum(rows - row, plan.height))
                 x = slab.value + row * geometry.slab_chunks * plan.record
                 totals = workspace + 4 * (column * rows + row * plan.width)
-                weights = select(plan.decode != 0, strip.panel, strip_address)
-                call(tile, weights, x, geometry.pitch, totals, strip.spans * plan.span_chunks, 0)
+                call(tile, strip_address, x, geometry.pitch, totals, row // plan.height)
         slab.value = slab.value + geometry.slab_size
     for row in loop(0, rows):
         block = write(_Block(workspace + 4 * row * plan.width, 4 * rows * plan.width, left, columns))
         call(plan.finish, job.plan, _header(plan, job, top + row), block, job.scale)
 
 
-def _strip(plan: Plan, job: _Job, column: Value, span: Value, last: Value, left: Value, workspace: Value) -> Strip:
+def _strip(
+    plan: Plan, job: _Job, column: Value, span: Value, last: Value, left: Value, workspace: Value
+) -> Strip:
     """A slab that is a whole row is followed by the bytes after it; any other by the next strip's."""
     tile, addresses, strides, aheads = column // TILE_ROWS, [], [], []
     tiles_on = select(last, left // TILE_ROWS - tile, plan.width // TILE_ROWS)
@@ -251,7 +257,9 @@ def _strip(plan: Plan, job: _Job, column: Value, span: Value, last: Value, left:
         next_slab = tiles_on * to_tile + select(last, plan.slab_spans * to_span, 0)
         aheads.append(select(plan.ahead_spans != 0, plan.ahead_spans * to_span, next_slab))
     tiles, spans = ceil_div(plan.n, TILE_ROWS) - tile, minimum(plan.spans - span, plan.slab_spans)
-    return Strip(*addresses, *strides, tiles, spans, *aheads, workspace + plan.panel)
+    chunk_size = word(plan.codes_strides, 2) // plan.span_chunks
+    chunks = spans * plan.span_chunks
+    return Strip._make([*addresses, *strides, tiles, chunks, chunk_size, *aheads, workspace + plan.panel])
 
 
 class _Block(NamedTuple):

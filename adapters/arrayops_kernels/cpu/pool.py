@@ -45,7 +45,9 @@ WORKSPACE = 1 << 19  # Bytes that a task may use for itself.
 _SPINS = 256  # Polls before a thread first offers its CPU to others, such as BLAS's spinning threads.
 _YIELDS = 400  # Offers before a worker sleeps: about a millisecond, which spans a model's Python code.
 
-_STRIDE = 2 * CACHE_LINE  # CPUs fetch lines in pairs, so words that different threads write stay this far apart.
+_STRIDE = (
+    2 * CACHE_LINE
+)  # CPUs fetch lines in pairs, so words that different threads write stay this far apart.
 _OWNER, _DONE, _JOB, _SEATS = range(0, 4 * _STRIDE, _STRIDE)
 _RUN, _STATE, _BELL, _POOL, _PLACE, _MEMORY = range(0, 48, 8)  # A seat. A run is `first << 32 | stop`.
 _ABSENT, _AWAKE, _ASLEEP = range(3)
@@ -70,7 +72,9 @@ class _Job(NamedTuple):
 def team(tables: Tables, threads: int) -> int:
     """The address of a `Team` of at most `threads` threads."""
     threads = min(threads, get_num_threads())
-    return tables.add(Team(threads, _pool(), compiled(_share), compiled(_serve)) if threads > 1 else Team(1, 0, 0, 0))
+    return tables.add(
+        Team(threads, _pool(), compiled(_share), compiled(_serve)) if threads > 1 else Team(1, 0, 0, 0)
+    )
 
 
 def parallel(team: Word, task: Word, argument: Word, count: Value, workspace: Word) -> None:
@@ -88,7 +92,9 @@ def _pool() -> int:
     allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
     memory = allocate(("PyMem_RawCalloc", ctypes.pythonapi))(1, _SIZE + _STRIDE)
     pool = int(memory + -memory % _STRIDE)
-    if hasattr(os, "register_at_fork"):  # In a child every worker is absent, and starts again when it is needed.
+    if hasattr(
+        os, "register_at_fork"
+    ):  # In a child every worker is absent, and starts again when it is needed.
         os.register_at_fork(after_in_child=lambda: ctypes.memset(pool, 0, _SIZE))
     return pool
 
@@ -102,7 +108,9 @@ def _share(team: Value, task: Value, argument: Value, count: Value, workspace: V
     write(_Job(task, argument, threads), pool + _JOB)
     store(I64(0), pool, _DONE)
     for place in loop(0, threads):
-        atomic("xchg", _seat(pool, place) + _RUN, count * place // threads << 32 | count * (place + 1) // threads)
+        atomic(
+            "xchg", _seat(pool, place) + _RUN, count * place // threads << 32 | count * (place + 1) // threads
+        )
     for place in loop(1, threads):
         _wake(members, place)
     _work(pool, I64(0), workspace)
@@ -123,7 +131,11 @@ def _has_tasks(run: Value) -> Value:
 
 def _work(pool: Value, place: Value, workspace: Value) -> None:
     """A job cannot end while a claimed task is unreported, so the task is read only after a claim."""
-    done, turn, threads = Variable(0), Variable(0), atomic_load(pool + _JOB + 8 * _Job._fields.index("threads"))
+    done, turn, threads = (
+        Variable(0),
+        Variable(0),
+        atomic_load(pool + _JOB + 8 * _Job._fields.index("threads")),
+    )
     with while_(lambda: (turn.value < threads) & (place < threads)):
         own, address = turn.value == 0, _seat(pool, (place + turn.value) % threads) + _RUN
         run = atomic_load(address)
@@ -174,7 +186,7 @@ def _serve(seat: Value) -> None:
             polls.value = 0
         _idle(polls)
         with when(polls.value > _SPINS * _YIELDS):
-            # A caller deals and then looks for sleepers; this sleeps and then looks for tasks. One sees the other.
+            # A caller deals and then looks for sleepers, and this does the reverse, so one sees the other.
             atomic("xchg", seat + _STATE, _ASLEEP)
             with when(_has_tasks(atomic_load(seat + _RUN))):
                 _ring(seat)

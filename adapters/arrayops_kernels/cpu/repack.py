@@ -16,7 +16,20 @@ from arrayops_kernels.cpu.elements import axes_table, locate
 from arrayops_kernels.cpu.grid import Grid, grid_program, items
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.program import Program, Tables, word
-from arrayops_kernels.cpu.staging import BOOL, U32, Type, Value, Word, ceil_div, load, loop, minimum, store, vector, when
+from arrayops_kernels.cpu.staging import (
+    BOOL,
+    U32,
+    Type,
+    Value,
+    Word,
+    ceil_div,
+    load,
+    loop,
+    minimum,
+    store,
+    vector,
+    when,
+)
 
 
 class _Side(NamedTuple):
@@ -67,7 +80,7 @@ def _bits(side: _Side) -> dict[tuple[str, int, int], tuple[_Window, int, int]]:
 
 
 class _Rows:
-    """One span of a vector's worth of rows. Rows past the edge repeat the last, where a layout has no room."""
+    """One span of a vector's worth of rows. Where there is no padding, the last row stands in for it."""
 
     def __init__(self, side: _Side, bases: list[Value], strides: list[Value], top: Value, n: Value) -> None:
         self._side, self._bases = side, bases
@@ -76,7 +89,9 @@ class _Rows:
             self._offsets = [[row * stride for row in rows] for stride in strides]
         else:
             pairs = zip(strides, side.leaves, strict=True)
-            self._offsets = [[top // TILE_ROWS * stride + top % TILE_ROWS * leaf.unit] for stride, leaf in pairs]
+            self._offsets = [
+                [top // TILE_ROWS * stride + top % TILE_ROWS * leaf.unit] for stride, leaf in pairs
+            ]
 
     def load(self, window: _Window, span: Word) -> Value:
         type, addresses = Type("u", 8 * window.size), self._addresses(window, span)
@@ -89,7 +104,9 @@ class _Rows:
         if self._side.rows > 1:
             store(words, *addresses[0])
             return
-        for lane, address in reversed(list(enumerate(addresses))):  # The last row is written after its repeats.
+        for lane, address in reversed(
+            list(enumerate(addresses))
+        ):  # The last row is written after its repeats.
             store(words[lane], *address)
 
     def _addresses(self, window: _Window, span: Word) -> list[tuple[Value, int]]:
@@ -122,7 +139,11 @@ def _task(source: _Side, target_: _Side, job: Value, task: Value, workspace: Val
                     fetch = cache(partial(old.load, span=offsets[:split]))
                     for window, moves in masks.items():
                         parts = [_shift(fetch(origin), up) & mask for (origin, up), mask in moves.items()]
-                        new.store(window, offsets[split:], reduce(or_, parts, (U32 * target().lanes)(0)) ^ flips[window])
+                        new.store(
+                            window,
+                            offsets[split:],
+                            reduce(or_, parts, (U32 * target().lanes)(0)) ^ flips[window],
+                        )
 
 
 def _shift(words: Value, up: int) -> Value:
@@ -139,7 +160,9 @@ def _build(problem: Repack) -> Program:
     axes = axes_table(tables, (*batch, tiles), *((*view.strides[:-3], 0) for view in views))
     plan = _Plan(axes, problem.n, tiles, spans, tables.add([view.strides[-3:-1] for view in views]))
     task = compiled(_task, _side(problem.source), _side(problem.target))
-    return grid_program(tables, task, plan, prod(batch) * tiles, cost=TILE_ROWS * spans * problem.source.scheme.span // 2)
+    return grid_program(
+        tables, task, plan, prod(batch) * tiles, cost=TILE_ROWS * spans * problem.source.scheme.span // 2
+    )
 
 
 def _refusal(problem: Repack) -> str | None:

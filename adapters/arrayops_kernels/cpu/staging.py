@@ -279,7 +279,9 @@ class Variable:
 
 def read(struct: type[StructT], address: Word) -> StructT:
     """A named tuple of words. LLVM drops the loads of those that go unused."""
-    return struct(*(load(I64, address, 8 * i) for i in range(len(struct._fields))))  # type: ignore[attr-defined]
+    make: Any = struct
+    words: StructT = make(*(load(I64, address, 8 * i) for i in range(len(make._fields))))
+    return words
 
 
 def write(words: Sequence[Word], address: Word | None = None) -> Value:

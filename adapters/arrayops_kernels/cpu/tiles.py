@@ -4,18 +4,27 @@ Totals are `[row][channel]` in memory. The rows' records for a chunk lie side by
 next chunk `pitch` bytes on.
 """
 
+from functools import reduce
 from itertools import product
 from operator import add
-from functools import reduce
 
 from arrayops.extend import CHUNK, Scheme
 from arrayops_kernels.cpu.arithmetic import Arithmetic
 from arrayops_kernels.cpu.isa import target
-from arrayops_kernels.cpu.staging import CACHE_LINE, F32, I32, Type, Value, Variable, fma, load, prefetch, read, store
+from arrayops_kernels.cpu.staging import (
+    F32,
+    I32,
+    Type,
+    Value,
+    Variable,
+    fma,
+    load,
+    read,
+    store,
+)
 from arrayops_kernels.cpu.weights import Chunk, Packed, Panel, PanelShape, Source, Strip
 
-import os
-_CHAINS = int(os.environ.get("CH", 4))  # Independent float32 sums that hide the latency of a multiply-add.
+_CHAINS = 6  # With fewer sums than this, a multiply-add waits for the one before: each is then split in two.
 
 
 def from_codes(
@@ -29,18 +38,24 @@ def from_codes(
     totals: Value,
 ) -> None:
     """Decodes in registers, for rows too few to pay for a panel."""
-    _Tile(arithmetic, vectors, rows, x, pitch, totals).multiply(Packed(scheme, arithmetic, vectors, read(Strip, strip)))
+    _Tile(arithmetic, vectors, rows, x, pitch, totals).multiply(
+        Packed(scheme, arithmetic, vectors, read(Strip, strip))
+    )
 
 
 def from_panel(
-    shape: PanelShape, rows: int, panel: Value, x: Value, pitch: Value, totals: Value, chunks: Value, ahead: Value
+    shape: PanelShape, rows: int, strip: Value, x: Value, pitch: Value, totals: Value, turn: Value
 ) -> None:
-    """Meanwhile it fetches the codes at `ahead`, for the next panel."""
-    _Tile(shape.arithmetic, shape.vectors, rows, x, pitch, totals).multiply(Panel(shape, panel, chunks))
+    """For the `turn`-th tile of rows to use a panel."""
+    _Tile(shape.arithmetic, shape.vectors, rows, x, pitch, totals).multiply(
+        Panel(shape, read(Strip, strip), turn)
+    )
 
 
 class _Tile:
-    def __init__(self, arithmetic: Arithmetic, vectors: int, rows: int, x: Value, pitch: Value, totals: Value) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, vectors: int, rows: int, x: Value, pitch: Value, totals: Value
+    ) -> None:
         self.arithmetic, self.vectors, self.rows = arithmetic, vectors, rows
         self.x, self.pitch, self.totals = Variable(x), pitch, totals
         self.cells = list(product(range(rows), range(vectors)))
@@ -87,10 +102,12 @@ class _Tile:
         self, chunks: list[Chunk], steps: range, starts: dict[tuple[int, int], Value]
     ) -> dict[tuple[int, int], Value]:
         arithmetic, isa = self.arithmetic, target()
-        count = -(-_CHAINS // len(self.cells)) if arithmetic.kind == "levels" else 1
+        count = 2 if arithmetic.kind == "levels" and len(self.cells) < _CHAINS else 1
         chains = [dict(starts), *({} for _ in range(count - 1))]
-        for step in steps:
-            words, sums = [chunk.word(step) for chunk in chunks], chains[step % count]
+        for turn, step in enumerate(steps):
+            if arithmetic.kind == "levels":  # Alternate bytes decode with the same constants.
+                step = step & ~3 | (0, 2, 1, 3)[step % 4]
+            words, sums = [chunk.word(step) for chunk in chunks], chains[turn % count]
             for row in range(self.rows):
                 x = self._broadcast(row, 4 * step, I32)
                 for v, word in enumerate(words):

@@ -37,11 +37,12 @@ from arrayops_kernels.cpu.staging import (
 
 
 class Strip(NamedTuple):
-    """Where `spans` spans of a strip are.
+    """Where some chunks of a strip are. They make up whole spans.
 
     Attributes:
         codes_stride: From one tile to the next.
         tiles: How many exist from here on. A strip that reaches past them repeats the last.
+        chunk_size: The bytes of codes in one chunk of a tile.
         codes_ahead: How far on the bytes are that will be needed next.
     """
 
@@ -50,7 +51,8 @@ class Strip(NamedTuple):
     codes_stride: Word
     scales_stride: Word
     tiles: Word
-    spans: Word
+    chunks: Word
+    chunk_size: Word
     codes_ahead: Word
     scales_ahead: Word
     panel: Word
@@ -80,6 +82,35 @@ def _pieces(scheme: Scheme) -> dict[tuple[str, int], list[Piece]]:
     return pieces
 
 
+def _place(piece: Piece) -> int:
+    """In its word."""
+    return 8 * (piece.byte % 4) + piece.shift
+
+
+def _bit_field(scheme: Scheme, column: int) -> tuple[Piece | None, int, int]:
+    """The place and width of `level - lowest level`: in the stored piece, or else among four bytes."""
+    first, *others = _pieces(scheme)["codes", column]
+    return (None, 8 * (column % 4), 8) if others or scheme.table else (first, _place(first), first.width)
+
+
+def _permuted(scheme: Scheme) -> bool:
+    return target().permutes and scheme.bits <= 4
+
+
+@cache
+def exact(scheme: Scheme) -> Arithmetic:
+    """The arithmetic for float32 activations straight from the packed codes."""
+    lowest, fields = min(scheme.levels), [_bit_field(scheme, column) for column in range(CHUNK)]
+    places: tuple[int, ...] | None
+    if _permuted(scheme) or (lowest and fields[0][2] < 8):
+        places = None
+    elif lowest:
+        places = (24,) * CHUNK
+    else:  # An unsigned level converts where it lies, unless that is on the sign bit.
+        places = tuple(0 if place + width == 32 else place for _, place, width in fields)
+    return Arithmetic("levels", scheme.group, -lowest, scheme.offset, places)
+
+
 def span_sizes(scheme: Scheme) -> tuple[int, int]:
     """The bytes of codes and of scales in one span of a tile."""
     codes, scales = tiled(scheme).leaves
@@ -94,11 +125,15 @@ class Packed:
 
     def chunks(self) -> Iterator[list[Chunk]]:
         strip, (codes_size, scales_size) = self.strip, span_sizes(self.scheme)
-        tiles = [minimum(strip.tiles - 1, t) if t else 0 for t in range(self.vectors * target().lanes // TILE_ROWS)]
+        tiles = [
+            minimum(strip.tiles - 1, t) if t else 0 for t in range(self.vectors * target().lanes // TILE_ROWS)
+        ]
         codes = [strip.codes + t * strip.codes_stride for t in tiles]
         scales = [strip.scales + t * strip.scales_stride for t in tiles]
-        for span in loop(0, strip.spans):
-            yield from self._span([a + span * codes_size for a in codes], [a + span * scales_size for a in scales])
+        for span in loop(0, strip.chunks // (self.scheme.span // CHUNK)):
+            yield from self._span(
+                [a + span * codes_size for a in codes], [a + span * scales_size for a in scales]
+            )
 
     def _span(self, codes: list[Value], scales: list[Value]) -> Iterator[list[Chunk]]:
         scheme, (codes_size, scales_size) = self.scheme, span_sizes(self.scheme)
@@ -108,17 +143,23 @@ class Packed:
             for line in range(0, scales_size, CACHE_LINE):
                 prefetch(address + self.strip.scales_ahead, line)
         shared = [name for name, field in scheme.fields.items() if field.columns == scheme.span]
-        factors = [{name: _field(scheme, name, 0, scales[t] + row * unit) for name in shared} for t, row in places]
+        factors = [
+            {name: _field(scheme, name, 0, scales[t] + row * unit) for name in shared} for t, row in places
+        ]
         own = _pieces(scheme).get(("scales", CHUNK // scheme.group))
         scales_step = (own[0].byte - _pieces(scheme)["scales", 0][0].byte) * TILE_ROWS if own else 0
         for chunk in loop(0, chunks):
             starts = [address + chunk * (codes_size // chunks) for address in codes]
-            for address in starts:
+            for address in starts if self.strip.codes_ahead is not None else ():
                 for line in range(0, codes_size // chunks, CACHE_LINE):
                     prefetch(address + self.strip.codes_ahead, line)
             yield [
                 _PackedChunk(
-                    scheme, self.arithmetic, starts[t] + row * 4, scales[t] + chunk * scales_step + row * unit, known
+                    scheme,
+                    self.arithmetic,
+                    starts[t] + row * 4,
+                    scales[t] + chunk * scales_step + row * unit,
+                    known,
                 )
                 for (t, row), known in zip(places, factors, strict=True)
             ]
@@ -145,6 +186,7 @@ class _PackedChunk:
         self._shared, self._lowest = shared, min(scheme.levels)
         self._planes: dict[int, Value] = {}
         self._quads: dict[int, Value] = {}
+        self._halves: dict[tuple[int, int], Value] = {}
         self._factors: dict[tuple[str, int], Value] = {}
 
     def word(self, step: int) -> Value:
@@ -178,26 +220,36 @@ class _PackedChunk:
         return self._factors[name, group]
 
     def _level(self, column: int) -> Value:
-        """As float32, times `2 ** unit`."""
-        isa, scheme, (quad, byte) = target(), self._scheme, divmod(column, 4)
-        if isa.permutes and scheme.bits <= 4:
-            pieces = _pieces(scheme)["codes", 4 * quad]
-            if len(pieces) == 1:  # The permute ignores the higher bits, and the table repeats to fit.
-                codes = self._plane(pieces[0]) >> pieces[0].shift + 8 * byte
-            else:
-                codes = self._quad(quad) >> 8 * byte
+        """As float32, times `2 ** place` if the arithmetic has places."""
+        isa, scheme, quad = target(), self._scheme, column // 4
+        piece, place, width = _bit_field(scheme, column)
+        if _permuted(scheme):  # The permute ignores the higher bits, and the table repeats to fit.
+            first, *others = _pieces(scheme)["codes", column]
+            codes = self._quad(quad) >> 8 * (column % 4) if others else self._plane(first) >> _place(first)
             return isa.permute(scheme.levels * (16 >> scheme.bits), codes)
-        levels = self._bytes(quad, -self._lowest)
-        if self._arithmetic.unit == 0:
-            return (levels.view(I32) << 24 - 8 * byte >> 24).astype(F32)
-        zero = 4 * isa.lanes
-        return levels.shuffle([i for w in range(0, zero, 4) for i in (zero, zero, zero, w + byte)]).view(I32).astype(F32)
+        if self._arithmetic.places and self._lowest:  # A signed byte converts at the top of its word.
+            zero = 4 * isa.lanes
+            top = [i for word in range(0, zero, 4) for i in (zero, zero, zero, word + column % 4)]
+            return self._bytes(quad, -self._lowest).shuffle(top).view(I32).astype(F32)
+        words, mask = self._plane(piece) if piece else self._bytes(quad, 0).view(U32), (1 << width) - 1
+        if self._arithmetic.places:
+            return (words >> place if place + width == 32 else words & mask << place).view(I32).astype(F32)
+        # Under the exponent that makes its lowest bit worth 1, a field reads as a power of two plus itself.
+        key, place = (piece.byte // 4 if piece else quad, place & 16), place % 16
+        if key not in self._halves:
+            half = words >> key[1] | 0xFF << 23
+            self._halves[key] = half if isa.bit_select else isa.hold(half)
+        return (self._halves[key] & (150 - place << 23 | mask << place)).view(F32) - (
+            (1 << 23 - place) - self._lowest
+        )
 
     def _bytes(self, quad: int, centre: int) -> Value:
         """`level - lowest level - centre` for four columns."""
         codes = self._quad(quad).view(U8)
         if self._scheme.table:
-            return target().look_up_bytes([level - self._lowest - centre for level in self._scheme.table], codes)
+            return target().look_up_bytes(
+                [level - self._lowest - centre for level in self._scheme.table], codes
+            )
         return codes - centre
 
     def _quad(self, quad: int) -> Value:
@@ -212,9 +264,10 @@ class _PackedChunk:
         return self._quads[quad]
 
     def _plane(self, piece: Piece) -> Value:
-        if piece.byte not in self._planes:
-            self._planes[piece.byte] = load(U32 * target().lanes, self._codes, piece.byte * TILE_ROWS)
-        return self._planes[piece.byte]
+        word = piece.byte // 4
+        if word not in self._planes:
+            self._planes[word] = load(U32 * target().lanes, self._codes, 4 * word * TILE_ROWS)
+        return self._planes[word]
 
 
 @dataclass(frozen=True)
@@ -261,22 +314,31 @@ class _PanelChunk:
 
 @dataclass(frozen=True)
 class Panel:
-    """A strip that has been decoded."""
+    """A strip that has been decoded.
+
+    Each tile of rows that passes over it fetches its share of the codes for the next panel. Fetching them
+    all while decoding would leave the multipliers idle.
+    """
 
     shape: PanelShape
-    address: Value
-    count: Value
+    strip: Strip
+    turn: Value
 
     def chunks(self) -> Iterator[list[Chunk]]:
-        for chunk in loop(0, self.count):
-            address = self.address + chunk * self.shape.chunk_size
+        strip, share = self.strip, 2 * CACHE_LINE
+        ahead = strip.codes + strip.codes_ahead + minimum(self.turn * share, strip.chunk_size - share)
+        for chunk in loop(0, strip.chunks):
+            for tile in range(self.shape.vectors * target().lanes // TILE_ROWS):
+                for line in range(0, share, CACHE_LINE):
+                    prefetch(ahead + tile * strip.codes_stride + chunk * strip.chunk_size, line, locality=2)
+            address = strip.panel + chunk * self.shape.chunk_size
             yield [_PanelChunk(self.shape, address, vector) for vector in range(self.shape.vectors)]
 
 
 def decode_panel(scheme: Scheme, shape: PanelShape, strip_address: Value) -> None:
     strip = read(Strip, strip_address)
     panel = Variable(strip.panel)
-    for chunks in Packed(scheme, shape.arithmetic, shape.vectors, strip).chunks():
+    for chunks in Packed(scheme, shape.arithmetic, shape.vectors, strip._replace(codes_ahead=None)).chunks():
         for v, chunk in enumerate(chunks):
             for step in range(shape.arithmetic.words):
                 store(chunk.word(step), panel.value, shape.place(step, v))
