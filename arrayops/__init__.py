@@ -3,12 +3,13 @@
 from arrayops._formats import formats
 from arrayops._io import FormatError, load
 from arrayops._ops.decoding import dequantize
-from arrayops._ops.elementwise import silu
+from arrayops._ops.elementwise import erf, gelu, leaky_relu, lookup, multiply, relu, sigmoid, silu, tanh
 from arrayops._ops.indexing import take
 from arrayops._ops.joining import assign, concat
 from arrayops._ops.matmul import matmul
-from arrayops._ops.quantization import from_bytes, quantize
-from arrayops._ops.rows import rms_norm, softmax
+from arrayops._ops.quantization import from_bytes, pack, quantize
+from arrayops._ops.reductions import logsumexp, max, mean, min, sum
+from arrayops._ops.rows import exp_sum, layer_norm, log_softmax, rms_norm, softmax
 from arrayops._quantized import QuantizedArray
 from arrayops._threads import get_num_threads, set_num_threads
 
@@ -18,15 +19,32 @@ __all__ = [
     "assign",
     "concat",
     "dequantize",
+    "erf",
+    "exp_sum",
     "formats",
     "from_bytes",
+    "gelu",
     "get_num_threads",
+    "layer_norm",
+    "leaky_relu",
     "load",
+    "log_softmax",
+    "logsumexp",
+    "lookup",
     "matmul",
+    "max",
+    "mean",
+    "min",
+    "multiply",
+    "pack",
     "quantize",
+    "relu",
     "rms_norm",
     "set_num_threads",
+    "sigmoid",
     "silu",
     "softmax",
+    "sum",
     "take",
+    "tanh",
 ]

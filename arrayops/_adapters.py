@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import array_api_compat
 
-from arrayops._arrays import Array, Shape, dtype_name, namespace_of
+from arrayops._arrays import Array, Shape, dtype_name, is_number, namespace_of
 from arrayops._problems import Problem, View
 
 P = TypeVar("P", bound=Problem)
@@ -28,6 +28,22 @@ class Kernel(Generic[P, ProgramT]):
     solves: type[P]
     refusal: Callable[[P], str | None]
     build: Callable[[P], ProgramT]
+
+
+class Dispatcher(NamedTuple):
+    """The parts of a call, for an adapter that can put together a key more quickly than Python can.
+
+    Attributes:
+        dispatch: `(planner, options, *operands)`, for any operands.
+        plans: Calls, by key. A key covers the planner, the options and each operand's signature.
+        plan: `(key, planner, options, *operands)` gives the call for a new key, and keeps it.
+        quantized: The type whose signature is its integer attribute `_signature`.
+    """
+
+    dispatch: Callable[..., Any]
+    plans: dict[Hashable, Callable[..., Any]]
+    plan: Callable[..., Callable[..., Any]]
+    quantized: type
 
 
 class Adapter(ABC, Generic[ProgramT]):
@@ -59,6 +75,10 @@ class Adapter(ABC, Generic[ProgramT]):
     def readable(self, x: Array) -> Array:
         """`x` itself if kernels can read it as it lies, or else a copy that they can."""
         return x
+
+    def shortcut(self, dispatcher: "Dispatcher") -> Callable[..., Any] | None:
+        """A quicker `dispatcher.dispatch`. It is asked for after each new plan, until there is one."""
+        return None
 
     def adopt(self, buffer: Array) -> Array:
         """`buffer`, or a copy that suits a quantized array. Its last two axes must come out contiguous."""
@@ -104,6 +124,11 @@ def view_of(x: Array) -> View:
     """The dense array `x` as a kernel sees it."""
     shape, dtype, strides = tuple(x.shape), dtype_name(x.dtype, namespace_of(x)), adapter_of(x).strides(x)
     return View.contiguous(shape, dtype) if strides is None else View(shape, dtype, strides)
+
+
+def operand_view(x: Any, number_dtype: str = "float64") -> View:
+    """`view_of` an array, or the view of a number."""
+    return View((), number_dtype, (), number=True) if is_number(x) else view_of(x)
 
 
 def find_kernel(problem: Problem, like: Array) -> Callable[..., Any] | None:

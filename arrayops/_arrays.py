@@ -15,7 +15,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-_DTYPES = (*FLOATS, *INTEGERS, "bool", "complex64", "complex128")
+DTYPES = (*FLOATS, *INTEGERS, "bool", "complex64", "complex128")
 
 _namespaces: dict[type, Namespace] = {}
 
@@ -52,12 +52,12 @@ def common_namespace(*arrays: Array) -> Namespace:
 def dtype_name(dtype: DType, xp: Namespace) -> str:
     """The name that `dtype` has in every library, such as "float32"."""
     if isinstance(dtype, np.dtype):
-        return str(dtype.type.__name__) if dtype.type.__name__ in _DTYPES else dtype.name
+        return str(dtype.type.__name__) if dtype.type.__name__ in DTYPES else dtype.name
     if isinstance(dtype, str):
         return dtype
     if isinstance(dtype, type):
         return np.dtype(dtype).name
-    for name in _DTYPES:
+    for name in DTYPES:
         if hasattr(xp, name) and getattr(xp, name) == dtype:
             return name
     raise TypeError(f"{dtype!r} is not a dtype of {xp.__name__}")
@@ -96,6 +96,23 @@ def cast(x: Array, name: str) -> Array:
     return xp.astype(x, dtype_named(name, xp), copy=False)
 
 
+def reinterpret(x: Array, name: str) -> Array:
+    """The bytes of the last axis as the named dtype. The standard has no way, so some go through NumPy."""
+    xp = namespace_of(x)
+    flat = xp.reshape(x, (-1,))
+    if hasattr(flat, "view"):
+        flat = xp.asarray(flat, copy=True).view(dtype_named(name, xp))
+    else:
+        flat = constant(np.array(np.from_dlpack(flat, device="cpu")).view(name), like=x)
+    return xp.reshape(
+        flat, (*x.shape[:-1], x.shape[-1] * itemsize(dtype_name(x.dtype, xp)) // itemsize(name))
+    )
+
+
+def itemsize(dtype: str) -> int:
+    return 1 if dtype == "bool" else int(dtype.lstrip("abcdefghijklmnopqrstuvwxyz")) // 8
+
+
 def normalize_axis(axis: int, ndim: int) -> int:
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
@@ -131,13 +148,14 @@ def look_up(table: np.ndarray, indices: Array) -> Array:
     return xp.reshape(xp.take(constant(table, like=indices), xp.reshape(indices, (-1,))), indices.shape)
 
 
-def pad(x: Array, size: int, *, axis: int) -> Array:
-    """`x`, grown to `size` along `axis` with copies of its last entry."""
+def pad(x: Array, size: int, *, axis: int, zeros: bool = False) -> Array:
+    """`x`, grown to `size` along `axis` with copies of its last entry, or with zeros."""
     xp, shape = namespace_of(x), list(x.shape)
     shape[axis] = size - shape[axis]
     if shape[axis] == 0:
         return x
-    return xp.concat([x, xp.broadcast_to(x[along(axis, slice(-1, None))], tuple(shape))], axis=axis)
+    edge = x[along(axis, slice(-1, None))]
+    return xp.concat([x, xp.broadcast_to(xp.zeros_like(edge) if zeros else edge, tuple(shape))], axis=axis)
 
 
 def check_indices(indices: Array | int, size: int) -> None:

@@ -2,18 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any, TypeAlias
 
-import array_api_compat
 import numpy as np
 
-from arrayops._adapters import adapter_of
+from arrayops._adapters import Adapter, Dispatcher, adapter_of
+from arrayops._quantized import QuantizedArray
 
 Call: TypeAlias = Callable[..., Any]
 
 _MAX_PLANS = 2048  # A model has a few dozen shapes, and a few more for each length of its KV cache.
 
 _plans: OrderedDict[Hashable, Call] = OrderedDict()
+_shortcuts: set[Adapter[Any]] = set()
 
 
 class _Signatures(dict[type, Callable[[Any], Hashable]]):
@@ -27,7 +29,8 @@ class _Signatures(dict[type, Callable[[Any], Hashable]]):
         return first
 
 
-SIGNATURES = _Signatures(dict.fromkeys((type(None), bool, int, float, complex), type))
+_signatures = _Signatures(dict.fromkeys((type(None), bool, int, float, complex), type))
+_signatures[QuantizedArray] = attrgetter("_signature")
 
 
 def dispatch(planner: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Any:
@@ -37,24 +40,42 @@ def dispatch(planner: Callable[..., Call], options: tuple[Hashable, ...], *opera
     """
     key: tuple[Hashable, ...] = (planner, options)
     for x in operands:
-        key += (SIGNATURES[type(x)](x),)
-    call = _plans.get(key)
-    if call is None:
-        call = _plans[key] = _plan(planner, options, operands)
-        if len(_plans) > _MAX_PLANS:
-            _plans.popitem(last=False)
-    return call(*operands)
+        key += (_signatures[type(x)](x),)
+    return (_plans.get(key) or _plan(key, planner, options, *operands))(*operands)
 
 
-def _plan(planner: Callable[..., Call], options: tuple[Hashable, ...], operands: tuple[Any, ...]) -> Call:
-    if any(_readable(x) is not x for x in operands):
-        return lambda *operands: dispatch(planner, options, *map(_readable, operands))
-    return planner(*options, *operands)
+run: Call = dispatch
+"""What ops call: `dispatch`, or an adapter's shortcut to the same effect."""
+
+
+def _plan(key: Hashable, planner: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Call:
+    if any(_is_dense(x) and _readable(x) is not x for x in operands):
+        call: Call = lambda *operands: run(planner, options, *map(_readable, operands))  # noqa: E731
+    else:
+        call = planner(*options, *operands)
+    _plans[key] = call
+    if len(_plans) > _MAX_PLANS:
+        _plans.popitem(last=False)
+    for x in filter(_is_dense, operands):
+        _take_shortcut(adapter_of(x))
+    return call
+
+
+def _take_shortcut(adapter: Adapter[Any]) -> None:
+    global run
+    if adapter not in _shortcuts and (
+        shortcut := adapter.shortcut(Dispatcher(run, _plans, _plan, QuantizedArray))
+    ):
+        _shortcuts.add(adapter)
+        run = shortcut
+
+
+def _is_dense(x: Any) -> bool:
+    return hasattr(x, "dtype") and not isinstance(x, QuantizedArray | np.generic)
 
 
 def _readable(x: Any) -> Any:
-    dense = hasattr(x, "dtype") and not hasattr(x, "buffers") and array_api_compat.is_array_api_obj(x)
-    return adapter_of(x).readable(x) if dense and not isinstance(x, np.generic) else x
+    return adapter_of(x).readable(x) if _is_dense(x) else x
 
 
 def quietly(definition: Call) -> Call:

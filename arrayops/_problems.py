@@ -1,19 +1,15 @@
 """Problems: what a kernel is asked to compute, with the arguments checked and the axes lined up.
 
 A problem holds no arrays. It describes views of the buffers that a call passes, in the order of `inputs`,
-and of the new C-contiguous arrays that it returns, which are `outputs`.
+and of the new arrays that it returns, which are `outputs`. Those are in C order if the inputs are.
 """
 
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple, Protocol
 
-from arrayops._arrays import Shape
+from arrayops._arrays import Shape, itemsize
 from arrayops._formats.layout import Layout
-
-
-def itemsize(dtype: str) -> int:
-    return 1 if dtype == "bool" else int(dtype.lstrip("abcdefghijklmnopqrstuvwxyz")) // 8
+from arrayops._formulas import Activation, Formula
 
 
 class View(NamedTuple):
@@ -28,9 +24,16 @@ class View(NamedTuple):
     number: bool = False
 
     @staticmethod
-    def contiguous(shape: Shape, dtype: str) -> "View":
-        size = itemsize(dtype)
-        return View(shape, dtype, tuple([size * prod(shape[i + 1 :]) for i in range(len(shape))]))
+    def contiguous(shape: Shape, dtype: str, like: "View | None" = None) -> "View":
+        """With no gaps, in C order or else with the axes in the order that they have in `like`."""
+        axes, strides, size = list(range(len(shape))), [0] * len(shape), itemsize(dtype)
+        if like and all(stride or n == 1 for n, stride in zip(shape, like.strides, strict=True)):
+            long = [axis for axis in axes if shape[axis] > 1]
+            ordered = iter(sorted(long, key=lambda axis: -abs(like.strides[axis])))
+            axes = [next(ordered) if axis in long else axis for axis in axes]
+        for axis in reversed(axes):
+            strides[axis], size = size, size * shape[axis]
+        return View(shape, dtype, tuple(strides))
 
     @property
     def mT(self) -> "View":
@@ -59,22 +62,24 @@ class Problem(Protocol):
 
 
 @dataclass(frozen=True)
-class QuantizedMatmul:
-    """`out[*b, m, n] = scale * sum(x[*b, m, :] * weight[index[*b], *b, n, :]) + bias[*b, m, n]`.
+class Matmul:
+    """`out[*b, m, n] = activation(scale * sum(x[*b, m, :] * weight[index[*b], *b, n, :]) + bias[*b, m, n])`.
 
     Attributes:
         x: `(*batch, M, K)`.
-        weight: The layout's buffers, `(stack, *batch, n_tiles, k_tiles, bytes)`.
+        weight: The layout's buffers, `(stack, *batch, n_tiles, k_tiles, bytes)`. With no layout, one dense
+            array `(stack, *batch, N, K)`.
         index: `batch`. Negative entries count from the end. Without it, `stack` is 1.
         out: `(*batch, M, N)`, a view of the one output.
     """
 
     x: View
-    layout: Layout
+    layout: Layout | None
     weight: tuple[View, ...]
     scale: View | None
     bias: View | None
     index: View | None
+    activation: Activation | None
     precision: str
     out: View
     outputs: tuple[View]
@@ -82,6 +87,38 @@ class QuantizedMatmul:
     @property
     def inputs(self) -> tuple[View | None, ...]:
         return self.x, *self.weight, self.scale, self.bias, self.index
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A formula of `inputs`, which all have one shape, with its reductions over `axes`.
+
+    Attributes:
+        accumulator: The dtype in which to compute.
+        dtype: The formula's `Maths.dtype`.
+        results: Views of the outputs with that same shape. One with each row has stride 0 on `axes`.
+    """
+
+    formula: Formula
+    inputs: tuple[View | None, ...]
+    axes: Shape
+    accumulator: str
+    dtype: str
+    results: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """`table[codes]`, for 256 entries and uint8 codes."""
+
+    table: View
+    codes: View
+    outputs: tuple[View]
+
+    @property
+    def inputs(self) -> tuple[View | None, ...]:
+        return self.table, self.codes
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from itertools import count
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 import array_api_compat
@@ -21,7 +21,6 @@ from arrayops._arrays import (
     is_number,
     namespace_of,
 )
-from arrayops._dispatch import SIGNATURES
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
 
@@ -196,13 +195,13 @@ class QuantizedArray:
         )
 
 
+_tokens = count()
+
+
 @lru_cache(maxsize=4096)
-def _token(*description: Hashable) -> object:
+def _token(*description: Hashable) -> int:
     """Stands for `description` in a plan's key, and is quicker to hash."""
-    return object()
-
-
-SIGNATURES[QuantizedArray] = attrgetter("_signature")
+    return next(_tokens)
 
 
 def namespace_for(*operands: Any) -> Namespace:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 
-from arrayops.extend import Adapter, Array, Kernel, Problem, Repack, Shape, View
+from arrayops.extend import Adapter, Array, Dispatcher, Kernel, Problem, Repack, Shape
 
 if TYPE_CHECKING:
     from arrayops_kernels.cpu import Program
@@ -20,6 +20,7 @@ _ALIGNMENT = 64  # A cache line, so that no vector of a weight straddles two.
 class NumpyAdapter(Adapter["Program"]):
     """The kernels are imported when the first is asked for, since they bring in the compiler."""
 
+    _compiling = False
     signature = attrgetter("__class__", "shape", "dtype", "strides")  # type: ignore[assignment]
 
     def kernels(self) -> Sequence[Kernel[Any, "Program"]]:
@@ -28,10 +29,21 @@ class NumpyAdapter(Adapter["Program"]):
         return KERNELS
 
     def bind(self, problem: Problem, program: "Program") -> Callable[..., Any]:
-        from arrayops_numpy.launcher import launcher
+        from arrayops_numpy.launcher import Output, launcher
 
-        allocators = [_allocator(view, aligned=isinstance(problem, Repack)) for view in problem.outputs]
-        return launcher(program, problem.inputs, allocators)
+        self._compiling, aligned = True, isinstance(problem, Repack)
+        outputs = [
+            Output(view, _dtype(view.dtype), partial(_aligned_bytes, view.shape) if aligned else None)
+            for view in problem.outputs
+        ]
+        return launcher(program, problem.inputs, outputs)
+
+    def shortcut(self, dispatcher: Dispatcher) -> Callable[..., Any] | None:
+        if not self._compiling:
+            return None
+        from arrayops_numpy.shortcut import shortcut
+
+        return shortcut(dispatcher)
 
     def strides(self, x: Array) -> Shape:
         return tuple(x.strides)
@@ -60,9 +72,5 @@ def _aligned_bytes(shape: Shape) -> np.ndarray:
     return np.ndarray(shape, np.uint8, memory, -_address(memory) % _ALIGNMENT)
 
 
-def _allocator(view: View, *, aligned: bool) -> Callable[[], np.ndarray]:
-    if aligned:
-        return partial(_aligned_bytes, view.shape)
-    return partial(
-        np.empty, view.shape, np.dtype(ml_dtypes.bfloat16 if view.dtype == "bfloat16" else view.dtype)
-    )
+def _dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from arrayops._arrays import FLOATS
 from arrayops._formats import rounding
-from arrayops._formats.layout import Layout, row_major
+from arrayops._formats.layout import CHUNK, Layout, row_major, unpacked
 from arrayops._formats.record import Bits, Record
 from arrayops._formats.scheme import Scheme
 
@@ -159,6 +160,15 @@ _define(
     _codes(1, 32, width=4, run=16),
     encoder=rounding.BY_EXPONENT,
 )
+
+
+def _floats(dtype: str) -> Format:
+    scheme = Scheme(int(dtype[-2:]), CHUNK, floats=dtype)
+    return Format(row_major(dtype, scheme, unpacked(scheme).leaves[0].record), None)
+
+
+PACKED = {dtype: _floats(dtype) for dtype in FLOATS}
+"""What `pack` makes: rows of plain values."""
 
 
 def find_format(name: str) -> Format:

@@ -96,6 +96,10 @@ def tiled(scheme: Scheme) -> Layout:
 
     In both buffers every chunk of a span has the same arrangement, so a kernel loops over chunks.
     """
+    if scheme.floats:  # A lane is a word at most.
+        return Layout(
+            "tiled", scheme, TILE_ROWS, (Leaf(unpacked(scheme).leaves[0].record, min(4, scheme.bits // 8)),)
+        )
     return Layout("tiled", scheme, TILE_ROWS, (_tiled_codes(scheme), _tiled_scales(scheme)))
 
 

@@ -56,6 +56,7 @@ class Scheme:
         scale_dtype: How scales and offsets are stored; see `Field`.
         offset: Whether groups have an offset.
         block: Columns that share a second, float16 factor of their scales, and one of their offsets.
+        floats: If given, a code is the bits of a value of this dtype, and there are no scales.
     """
 
     bits: int
@@ -66,6 +67,7 @@ class Scheme:
     scale_dtype: str = "float16"
     offset: bool = False
     block: int | None = None
+    floats: str | None = None
 
     @property
     def span(self) -> int:
@@ -80,6 +82,8 @@ class Scheme:
     @cached_property
     def fields(self) -> dict[str, Field]:
         """What a span stores, by name."""
+        if self.floats:
+            return {"codes": Field("codes", f"uint{self.bits}", 1)}
         signed = self.symmetric and not self.table
         fields = [Field("codes", f"{'int' if signed else 'uint'}{self.bits}", 1)]
         for name in ("scales", "offsets") if self.offset else ("scales",):

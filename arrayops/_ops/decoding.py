@@ -16,6 +16,7 @@ from arrayops._arrays import (
     gather,
     look_up,
     namespace_of,
+    reinterpret,
 )
 from arrayops._dispatch import Call, dispatch, quietly
 from arrayops._formats.scheme import Scheme
@@ -92,8 +93,14 @@ def _select(q: QuantizedArray, rows: Array) -> QuantizedArray:
 
 
 def _values(q: QuantizedArray) -> Array:
-    """The stored matrices in float32."""
+    """The stored matrices in float32, or in the dtype that they were packed from."""
     (n, k), scheme = q._matrix, q.scheme
+    if scheme.floats:
+        (records,) = q._layout.untile(q.buffers, n)
+        *rows, spans, size = records.shape
+        return reinterpret(namespace_of(records).reshape(records, (*rows, spans * size)), scheme.floats)[
+            ..., :k
+        ]
     fields = q._layout.read(q.buffers, n)
     xp, spans = namespace_of(*q.buffers), tuple(fields["codes"].shape[:-1])
     levels = look_up(np.asarray(scheme.levels, np.float32), fields["codes"])

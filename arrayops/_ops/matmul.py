@@ -1,13 +1,16 @@
 """Matrix products of dense and quantized arrays."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from arrayops._adapters import find_kernel, view_of
+from arrayops import _dispatch
+from arrayops._adapters import find_kernel, operand_view, view_of
 from arrayops._arrays import (
     FLOATS,
     INTEGERS,
@@ -25,12 +28,16 @@ from arrayops._arrays import (
     namespace_of,
     promote,
 )
-from arrayops._dispatch import Call, dispatch, quietly
+from arrayops._dispatch import Call, quietly
+from arrayops._formulas import Activation
 from arrayops._ops.decoding import dequantize, slabs
-from arrayops._problems import QuantizedMatmul, View
+from arrayops._ops.elementwise import activation_key, as_activation
+from arrayops._ops.fusing import ArrayMaths
+from arrayops._problems import Matmul, View
 from arrayops._quantized import QuantizedArray, namespace_for
 
 PRECISIONS = ("full", "float16", "int8")
+_FEW = 8  # Columns of a result that are too few for the lanes of a vector.
 
 
 def matmul(
@@ -40,17 +47,19 @@ def matmul(
     *,
     scale: Array | float | None = None,
     bias: Array | float | None = None,
+    activation: Callable[[Array], Array] | None = None,
     index: Array | int | None = None,
     precision: str = "full",
     dtype: DType = None,
 ) -> Array:
-    """`scale * (x1 @ x2) + bias`, accumulated in float32 or wider and rounded once.
+    """`activation(scale * (x1 @ x2) + bias)`, accumulated in float32 or wider and rounded once.
 
     Either operand may be quantized. Shapes follow the Array API's `matmul`.
 
     Args:
         scale: A number or a 0-d array.
         bias: Broadcasts to the result.
+        activation: One of our unary functions, such as `silu`, or a `functools.partial` of one.
         index: Selects on axis 0 of the quantized operand, or else of `x2`: `matmul(x, w, index=i)` is
             `matmul(x, w[i])` with no copy. To route T tokens to k experts each, pass
             `x[:, None, None, :]` and an index of shape (T, k), which gives (T, k, 1, N).
@@ -63,10 +72,9 @@ def matmul(
         >>> ao.matmul(np.ones(32, np.float16), q.mT, scale=0.5)[:2]
         array([16., 16.], dtype=float16)
     """
-    if scale is None and bias is None and index is None:
-        return dispatch(_plan, (precision, dtype), x1, x2)
+    options = precision, dtype, None if activation is None else activation_key(activation)
     try:
-        return dispatch(_plan, (precision, dtype), x1, x2, scale, bias, index)
+        return _dispatch.run(_plan, options, x1, x2, scale, bias, index)
     except IndexError:
         check_indices(index, (x1 if _weight_is_first(x1, x2) else x2).shape[0])
         raise
@@ -81,6 +89,7 @@ class _Product:
     shape: Shape
     dtype: str
     accumulator: str
+    activation: Activation | None
 
 
 def _weight_is_first(x1: Array, x2: Array) -> bool:
@@ -88,7 +97,7 @@ def _weight_is_first(x1: Array, x2: Array) -> bool:
 
 
 def _plan(
-    precision: str, dtype: DType, x1: Array, x2: Array, scale: Any = None, bias: Any = None, index: Any = None
+    precision: str, dtype: DType, activation: Any, x1: Array, x2: Array, scale: Any, bias: Any, index: Any
 ) -> Call:
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
@@ -96,31 +105,47 @@ def _plan(
     xp = namespace_for(x1, x2, scale, bias, index)
     weight_first = _weight_is_first(x1, x2)
     batch, shape = _shapes(x1, x2, index, weight_first)
-    product = _Product(weight_first, batch, shape, *_dtypes(xp, x1, x2, dtype))
+    formula = None if activation is None else as_activation(activation)
+    product = _Product(weight_first, batch, shape, *_dtypes(xp, x1, x2, dtype), formula)
     _check_epilogue(product, xp, scale, bias)
 
-    def again(x1: Array, x2: Array, scale: Any = None, bias: Any = None, index: Any = None) -> Array:
-        """With the one quantized operand that the rest expects."""
+    def again(x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
+        """With one quantized operand at most."""
         if isinstance(x1, QuantizedArray) and isinstance(x2, QuantizedArray):
             if index is None and x2.size < x1.size:
                 x2 = dequantize(x2, dtype=product.accumulator)
             else:
                 x1 = dequantize(x1, dtype=product.accumulator)
         bias = dequantize(bias) if isinstance(bias, QuantizedArray) else bias
-        return matmul(x1, x2, scale=scale, bias=bias, index=index, precision=precision, dtype=product.dtype)
+        return _dispatch.run(_plan, (precision, product.dtype, activation), x1, x2, scale, bias, index)
 
     if isinstance(bias, QuantizedArray) or all(isinstance(x, QuantizedArray) for x in (x1, x2)):
         return again
-    x, weight = (x2, x1) if weight_first else (x1, x2)
-    if isinstance(weight, QuantizedArray) and weight._transposed != weight_first:
-        problem = _quantized_problem(product, x, weight, scale, bias, index, precision)
-        if launch := find_kernel(problem, x):
-            if weight_first:
-                return lambda q, x, scale=None, bias=None, index=None: launch(
-                    x, *q._buffers, scale, bias, index
-                )
-            return lambda x, q, scale=None, bias=None, index=None: launch(x, *q._buffers, scale, bias, index)
-    return quietly(lambda *operands: _definition(product, *operands))
+    return _kernel(product, x1, x2, scale, bias, index, precision) or quietly(partial(_definition, product))
+
+
+def _kernel(
+    product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any, precision: str
+) -> Call | None:
+    dense = not any(isinstance(x, QuantizedArray) for x in (x1, x2))
+    if (
+        dense
+        and index is None
+        and x1.ndim > 1
+        and x1.shape[-2] > _FEW >= (x2.shape[-1] if x2.ndim > 1 else 1)
+    ):
+        product = replace(product, weight_first=True)  # Kernels stream the weight past a few rows.
+    x, weight = (x2, x1) if product.weight_first else (x1, x2)
+    if not dense and weight._transposed == product.weight_first:
+        return None
+    launch = find_kernel(_problem(product, x, weight, scale, bias, index, precision), x)
+    if launch is None or (dense and not product.weight_first):
+        return launch
+    if dense:
+        return lambda weight, x, scale, bias, index: launch(x, weight, scale, bias, index)
+    if product.weight_first:
+        return lambda q, x, scale, bias, index: launch(x, *q._buffers, scale, bias, index)
+    return lambda x, q, scale, bias, index: launch(x, *q._buffers, scale, bias, index)
 
 
 def _shapes(x1: Array, x2: Array, index: Any, weight_first: bool) -> tuple[Shape, Shape]:
@@ -185,6 +210,8 @@ def _standard(name: str) -> str:
 
 
 def _check_epilogue(product: _Product, xp: Namespace, scale: Any, bias: Any) -> None:
+    if product.activation and product.dtype not in FLOATS:
+        raise TypeError(f"an activation needs a floating-point result, not {product.dtype}: pass `dtype`")
     for name, value in (("scale", scale), ("bias", bias)):
         if value is None:
             continue
@@ -200,36 +227,46 @@ def _check_epilogue(product: _Product, xp: Namespace, scale: Any, bias: Any) -> 
         raise ValueError(f"bias of shape {shape} does not broadcast to the result's shape {product.shape}")
 
 
-def _quantized_problem(
-    product: _Product, x: Array, weight: QuantizedArray, scale: Any, bias: Any, index: Any, precision: str
-) -> QuantizedMatmul:
-    def as_rows(view: View) -> View:
-        """`q @ x` is the transpose of `x.mT @ q.mT`, and a vector is one row."""
-        if x.ndim == 1:
-            return view.insert(len(view.shape) - 1)
-        return view.mT if product.weight_first else view
+def _problem(
+    product: _Product, x: Array, weight: Array, scale: Any, bias: Any, index: Any, precision: str
+) -> Matmul:
+    def as_matrix(view: View, *, transposed: bool) -> View:
+        """An operand with its inner axis last."""
+        return view.insert(0) if len(view.shape) == 1 else view.mT if transposed else view
 
-    def over_batch(buffer: Array) -> View:
-        view = view_of(buffer) if index is not None else view_of(buffer).insert(0)
-        view = view.insert(1, (1,) * (len(product.batch) + 4 - len(view.shape)))
-        return view.broadcast_to((view.shape[0], *product.batch, *view.shape[-3:]))
+    def like_result(view: View) -> View:
+        """`weight @ x` is the transpose of `x.mT @ weight.mT`, and a vector is one row or one channel."""
+        view = view.insert(len(view.shape)) if weight.ndim == 1 else view
+        return view.insert(len(view.shape) - 1) if x.ndim == 1 else view.mT if product.weight_first else view
 
-    rows, result = as_rows(view_of(x)), View.contiguous(product.shape, product.dtype)
-    return QuantizedMatmul(
+    def over_batch(view: View, inner: int) -> View:
+        view = view if index is not None else view.insert(0)
+        view = view.insert(1, (1,) * (1 + len(product.batch) + inner - len(view.shape)))
+        return view.broadcast_to((view.shape[0], *product.batch, *view.shape[-inner:]))
+
+    if isinstance(weight, QuantizedArray):
+        layout, buffers = weight._layout, tuple(over_batch(view_of(buffer), 3) for buffer in weight.buffers)
+    else:
+        layout, buffers = (
+            None,
+            (over_batch(as_matrix(view_of(weight), transposed=not product.weight_first), 2),),
+        )
+    rows = as_matrix(view_of(x), transposed=product.weight_first)
+    result = View.contiguous(product.shape, product.dtype)
+    return Matmul(
         x=rows.broadcast_to((*product.batch, *rows.shape[-2:])),
-        layout=weight._layout,
-        weight=tuple(map(over_batch, weight.buffers)),
-        scale=None if scale is None else _operand(scale, "float64"),
-        bias=None if bias is None else as_rows(_operand(bias, "float64").broadcast_to(product.shape)),
-        index=None if index is None else _over_index(_operand(index, "int64"), weight.ndim, product.batch),
+        layout=layout,
+        weight=buffers,
+        scale=None if scale is None else operand_view(scale),
+        bias=None if bias is None else like_result(operand_view(bias).broadcast_to(product.shape)),
+        index=None
+        if index is None
+        else _over_index(operand_view(index, "int64"), weight.ndim, product.batch),
+        activation=product.activation,
         precision=precision,
-        out=as_rows(result),
+        out=like_result(result),
         outputs=(result,),
     )
-
-
-def _operand(x: Any, number_dtype: str) -> View:
-    return View((), number_dtype, (), number=True) if is_number(x) else view_of(x)
 
 
 def _over_index(index: View, ndim: int, batch: Shape) -> View:
@@ -237,9 +274,7 @@ def _over_index(index: View, ndim: int, batch: Shape) -> View:
     return index.insert(len(index.shape), (1,) * (ndim - 3)).broadcast_to(batch)
 
 
-def _definition(
-    product: _Product, x1: Array, x2: Array, scale: Any = None, bias: Any = None, index: Any = None
-) -> Array:
+def _definition(product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
     x, weight = (x2, x1) if product.weight_first else (x1, x2)
     xp, wide = namespace_of(x), product.accumulator
     if index is not None:
@@ -252,7 +287,9 @@ def _definition(
         result = result * _widen(scale, wide)
     if bias is not None:
         result = result + _widen(bias, wide)
-    return cast(result, product.dtype)
+    if product.activation:
+        result = product.activation(ArrayMaths(x, product.dtype), result)
+    return cast(xp.asarray(result), product.dtype)
 
 
 def _select(stack: Array, index: Any) -> Array:

@@ -9,9 +9,19 @@ import array_api_compat
 import numpy as np
 
 from arrayops._adapters import find_kernel, view_of
-from arrayops._arrays import Array, Shape, cast, dtype_name, float_name, namespace_of, normalize_axis, pad
+from arrayops._arrays import (
+    Array,
+    Shape,
+    cast,
+    dtype_name,
+    float_name,
+    namespace_of,
+    normalize_axis,
+    pad,
+    reinterpret,
+)
 from arrayops._dispatch import Call, dispatch
-from arrayops._formats import FORMATS, Format, find_format
+from arrayops._formats import FORMATS, PACKED, Format, find_format
 from arrayops._formats.layout import Layout, tiled, unpacked
 from arrayops._formats.rounding import Encoder
 from arrayops._ops.decoding import dequantize
@@ -63,6 +73,19 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
     return _pack(buffers, source, chosen, shape[-2:], dtype, transposed)
 
 
+def pack(b: Array, /) -> QuantizedArray:
+    """A constant right-hand matrix, or a batch of them, laid out once for `x @ packed`. No value changes."""
+    b = dequantize(b)
+    xp = namespace_of(b)
+    dtype = float_name(b.dtype, xp, "b")
+    if b.ndim < 2:
+        raise ValueError(f"b must have at least 2 dimensions, not shape {tuple(b.shape)}")
+    stored, layout = xp.matrix_transpose(b), PACKED[dtype].layout
+    (shape,) = layout.shapes(tuple(stored.shape))
+    rows = reinterpret(pad(stored, shape[-2] * layout.scheme.span, axis=-1, zeros=True), "uint8")
+    return _pack([xp.reshape(rows, shape)], layout, PACKED[dtype], tuple(stored.shape[-2:]), dtype, True)
+
+
 def from_bytes(data: Any, /, format: str, shape: Sequence[int]) -> QuantizedArray:
     """A quantized array of `shape` from a GGUF format's blocks, in any buffer or uint8 array.
 
@@ -102,7 +125,9 @@ def reduce(q: QuantizedArray) -> tuple[Any, ...]:
 
 def restore(blocks: Array, format: str, matrix: Shape, dtype: str, transposed: bool) -> QuantizedArray:
     """Pickles refer to this function by its module and name, so both must stay."""
-    return _pack([blocks], FORMATS[format].layout, FORMATS[format], matrix, dtype, transposed)
+    return _pack(
+        [blocks], (FORMATS | PACKED)[format].layout, (FORMATS | PACKED)[format], matrix, dtype, transposed
+    )
 
 
 class _OutOfRange(Exception):
@@ -151,7 +176,9 @@ def _pack(
 
 
 def _blocks(q: QuantizedArray) -> Array:
-    return dispatch(_plan_repack, (q._layout, FORMATS[q.format].layout, q._matrix[0]), *q.buffers)[0]
+    return dispatch(_plan_repack, (q._layout, (FORMATS | PACKED)[q.format].layout, q._matrix[0]), *q.buffers)[
+        0
+    ]
 
 
 def _plan_repack(source: Layout, target: Layout, n: int, *buffers: Array) -> Call:

@@ -3,9 +3,15 @@
 from typing import Any
 
 from arrayops.extend import Kernel
-from arrayops_kernels.cpu import decode, matmul, repack
+from arrayops_kernels.cpu import decode, fused, lookup, matmul, repack
 from arrayops_kernels.cpu.program import Program
 
-KERNELS: list[Kernel[Any, Program]] = [*matmul.KERNELS, decode.KERNEL, repack.KERNEL]
+KERNELS: list[Kernel[Any, Program]] = [
+    *matmul.KERNELS,
+    fused.KERNEL,
+    lookup.KERNEL,
+    decode.KERNEL,
+    repack.KERNEL,
+]
 
 __all__ = ["KERNELS", "Program"]

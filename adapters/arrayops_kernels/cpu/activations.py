@@ -3,7 +3,7 @@
 from operator import add
 from typing import NamedTuple
 
-from arrayops.extend import CHUNK
+from arrayops.extend import CHUNK, itemsize
 from arrayops_kernels.cpu.arithmetic import Arithmetic
 from arrayops_kernels.cpu.elements import Run
 from arrayops_kernels.cpu.staging import (
@@ -40,17 +40,13 @@ class Geometry(NamedTuple):
     pitch: Word
 
 
-def prepare(dtype: str, arithmetic: Arithmetic, geometry: Value, source: Value, target: Value) -> Value:
-    """Returns the bits of the float32 by which the row's totals must be multiplied.
-
-    The row is scaled by a power of two to a peak near 1, so that sums of levels neither overflow nor
-    underflow where the result would not.
-    """
+def prepare(
+    dtype: str, contiguous: bool, arithmetic: Arithmetic, geometry: Value, source: Value, target: Value
+) -> Value:
+    """Returns the bits of the float32 by which the row's totals must be multiplied."""
     shape = read(Geometry, geometry)
-    row, peaks = Run(dtype, source, shape.stride, shape.k), Variable((I32 * CHUNK)(0))
-    for column in loop(0, shape.k, CHUNK):
-        peaks.value = maximum(peaks.value, _size(row.load(column, CHUNK)))
-    exponent = minimum(maximum(127 - (fold(maximum, peaks.value)[0] >> 23), -126), 126)
+    row = Run(dtype, source, itemsize(dtype) if contiguous else shape.stride, shape.k)
+    exponent = I32(0) if arithmetic.kind == "values" else _normalising_exponent(row)
     normal, peak, slab = (exponent + 127 << 23).view(F32), Variable(F32(1.0)), Variable(target)
     for first in loop(0, shape.chunks, shape.slab_chunks):
         for chunk in loop(first, minimum(first + shape.slab_chunks, shape.chunks)):
@@ -65,6 +61,14 @@ def prepare(dtype: str, arithmetic: Arithmetic, geometry: Value, source: Value, 
         slab.value = slab.value + shape.slab_size
     factor = (127 - exponent << 23).view(F32)
     return (factor * (peak.value / 127.0) if arithmetic.integer else factor).view(U32).astype(I64)
+
+
+def _normalising_exponent(row: Run) -> Value:
+    """With the row's peak near 1, sums of levels overflow or underflow only where the result does."""
+    peaks = Variable((I32 * CHUNK)(0))
+    for column in loop(0, row.count, CHUNK):
+        peaks.value = maximum(peaks.value, _size(row.load(column, CHUNK)))
+    return minimum(maximum(127 - (fold(maximum, peaks.value)[0] >> 23), -126), 126)
 
 
 def _size(x: Value) -> Value:

@@ -27,6 +27,7 @@ class Arithmetic:
             themselves, so their sum starts from `-centre * sum(x)`.
         offset: Whether each group also needs `sum(x)`.
         places: If given, each column's level arrives multiplied by `2 ** place`, and `x` makes up for it.
+        whole: The values are bytes, so that float32 sums of 256 products are exact, and totals are int32.
     """
 
     kind: str
@@ -34,6 +35,7 @@ class Arithmetic:
     centre: int = 0
     offset: bool = False
     places: tuple[int, ...] | None = None
+    whole: bool = False
 
     @property
     def integer(self) -> bool:
@@ -82,6 +84,7 @@ class Arithmetic:
 
 
 VALUES = Arithmetic("values")
+WHOLE_VALUES = Arithmetic("values", whole=True)
 
 
 @cache

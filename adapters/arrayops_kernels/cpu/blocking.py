@@ -1,78 +1,137 @@
-"""How a quantized product is cut to fit registers, caches and threads."""
+"""Which register tile a product uses, and how it is cut to fit caches and threads."""
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from arrayops.extend import CHUNK, Scheme, get_num_threads
-from arrayops_kernels.cpu.arithmetic import VALUES, Arithmetic, rounded
+from arrayops.extend import CHUNK, TILE_ROWS, Scheme, View, get_num_threads, itemsize
+from arrayops_kernels.cpu.arithmetic import VALUES, WHOLE_VALUES, Arithmetic, rounded
+from arrayops_kernels.cpu.floats import ABREAST, across_channels, along_channels, copy_panel
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import ceil_div
-from arrayops_kernels.cpu.weights import PanelShape, exact
+from arrayops_kernels.cpu.tiles import from_codes, from_floats, from_panel
+from arrayops_kernels.cpu.weights import PanelShape, decode_panel, exact
 
-TASK_WORK = 1 << 17  # Multiply-adds that take a few microseconds, which pays for handing them to a thread.
-
+_SHARE = 3 << 17  # Multiply-adds of int8 that take a few microseconds, and so pay for a thread.
 _TASKS_PER_THREAD = 8  # Enough to even out threads of unequal speed.
 _PANEL = 3 << 9  # Bytes for each lane, from 8 up: half of the first-level cache of a CPU with such vectors.
 _SLAB = 192 << 10  # Bytes of activations, which stay in the second-level cache while the strips pass.
 _TOTALS = 128 << 10  # Bytes of a task's totals, which share that cache.
+_WIDE_STRIP = (
+    4096  # Totals of a strip across a dense weight: with their short sums they fill the first level.
+)
 _STREAMED = 5  # The most rows that leave registers over for decoding.
 _PANEL_FROM = 11  # Rows from which decoding once into a panel beats decoding for each tile of rows,
 _PANEL_FROM_IF_CHEAP = 17  # and the same where a shift and a mask are all the decoding there is.
 
 
-@dataclass(frozen=True)
-class Blocking:
+class Tiling(NamedTuple):
     """
     Attributes:
-        panel: None if the tiles read the packed codes.
-        vectors: In a strip.
-        height: The rows of a register tile.
-        slab_spans: The spans of one pass over a strip.
-        block_rows, block_strips: One task's part of the result.
+        tile: A staged function and its constants, but for the number of rows.
+        decode: The same for what fills the panel, if the tile reads one.
+        height, width: The rows and channels of a tile.
+        slab_chunks: The chunks of one pass over a strip.
+        panel_size: The bytes that the tile or the decoding needs.
     """
 
     arithmetic: Arithmetic
-    panel: PanelShape | None
-    vectors: int
+    tile: tuple[Any, ...]
     height: int
-    slab_spans: int
-    block_rows: int
-    block_strips: int
-    threads: int
+    width: int
+    slab_chunks: int
+    decode: tuple[Any, ...] | None = None
+    panel_size: int = 0
 
 
-def choose_blocking(scheme: Scheme, int8: bool, rows: int, n: int, spans: int) -> Blocking:
-    """For `rows` rows that meet one matrix."""
-    isa, span_chunks = target(), scheme.span // CHUNK
+class Blocks(NamedTuple):
+    """One task's part of the result."""
+
+    rows: int
+    strips: int
+
+
+def _registers() -> tuple[int, int]:
+    """A tile's vectors and rows. Beside its sums it holds a row of weights, an activation and a product."""
+    isa = target()
     vectors = 2 if isa.lanes == 8 else 4
-    tallest = (
-        isa.registers - 2
-    ) // vectors - 1  # Beside the sums: a row of weights, an activation, a product.
+    return vectors, (isa.registers - 2) // vectors - 1
+
+
+def _slab(chunks: int, chunk_size: int, span_chunks: int = 1) -> int:
+    most = _PANEL * max(8, target().lanes) // (chunk_size * span_chunks)
+    return span_chunks * _evenly(chunks // span_chunks, most)
+
+
+def _panel(arithmetic: Arithmetic, chunks: int, span_chunks: int = 1) -> tuple[PanelShape, Tiling]:
+    vectors, height = _registers()
+    if arithmetic.integer and target().registers == 16:  # Scaling needs registers too.
+        height = min(height, 4)
+    shape = PanelShape(arithmetic, vectors)
+    slab, width = _slab(chunks, shape.chunk_size, span_chunks), vectors * target().lanes
+    return shape, Tiling(
+        arithmetic, (from_panel, shape), height, width, slab, panel_size=slab * shape.chunk_size
+    )
+
+
+def tile_quantized(scheme: Scheme, int8: bool, rows: int, chunks: int) -> Tiling:
+    vectors, tallest = _registers()
     cheap = int8 and scheme.bits.bit_count() == 1 and not scheme.table
     if rows < (_PANEL_FROM_IF_CHEAP if cheap else _PANEL_FROM):
-        arithmetic, panel = rounded(scheme) if int8 else exact(scheme), None
-        height = _evenly(rows, min(tallest, _STREAMED))
-        slab_spans, block_rows = spans, height * ceil_div(rows, height)
-    else:
-        arithmetic = rounded(scheme) if int8 else VALUES
-        panel = PanelShape(arithmetic, vectors)
-        height = min(tallest, 4) if int8 and isa.registers == 16 else tallest  # Scaling needs registers too.
-        slab_spans = _evenly(spans, _PANEL * max(8, isa.lanes) // (panel.chunk_size * span_chunks))
-        most = min(
-            _SLAB // (slab_spans * span_chunks * arithmetic.record), _TOTALS // (4 * vectors * isa.lanes)
+        arithmetic, height = (
+            rounded(scheme) if int8 else exact(scheme),
+            _evenly(rows, min(tallest, _STREAMED)),
         )
-        block_rows = height * _evenly(ceil_div(rows, height), most // height)
-    # The weights cost about as much to fetch and decode as two rows cost to multiply.
-    shares = n * spans * scheme.span * (rows + 2) // (3 * TASK_WORK)
-    threads = max(1, min(get_num_threads(), shares))
-    tasks = 1 if threads == 1 else threads * min(_TASKS_PER_THREAD, shares // threads)
-    strips = ceil_div(n, vectors * isa.lanes)
+        return Tiling(
+            arithmetic, (from_codes, scheme, arithmetic, vectors), height, vectors * target().lanes, chunks
+        )
+    shape, tiling = _panel(rounded(scheme) if int8 else VALUES, chunks, scheme.span // CHUNK)
+    return tiling._replace(decode=(decode_panel, scheme, shape))
+
+
+def tile_packed(dtype: str, rows: int, chunks: int) -> Tiling:
+    vectors, tallest = _registers()
+    height, width = _evenly(rows, tallest), vectors * target().lanes
+    turns = 1 << min(3, ceil_div(rows, height).bit_length() - 1)
+    slab = chunks if rows == height else _slab(chunks, CHUNK * width * itemsize(dtype))
+    return Tiling(VALUES, (from_floats, dtype, vectors, turns), height, width, slab)
+
+
+def tile_dense(weight: View, whole: bool, rows: int, chunks: int, threads: int) -> Tiling:
+    """`whole` asks for totals that are exact integers."""
+    dtype, n, (to_channel, to_column) = weight.dtype, weight.shape[-2], weight.strides[-2:]
+    by_channel, by_column = to_column == itemsize(dtype), to_channel == itemsize(dtype)
+    tallest = (target().registers - 1) // (ABREAST + 1)
+    if rows <= 3 * tallest and not whole and (by_channel or by_column):
+        height = _evenly(rows, tallest)
+        if by_channel:
+            return Tiling(VALUES, (along_channels, dtype), height, TILE_ROWS, chunks)
+        step = max(TILE_ROWS, ABREAST * target().lanes)
+        strips = threads * ceil_div(n * height, _WIDE_STRIP * threads)
+        width = step * ceil_div(n, step * strips)
+        return Tiling(VALUES, (across_channels, dtype), height, width, chunks, panel_size=4 * height * width)
+    shape, tiling = _panel(WHOLE_VALUES if whole else VALUES, chunks)
+    return tiling._replace(decode=(copy_panel, dtype, shape, by_channel))
+
+
+def shares(rows: int, n: int, k: int, bits: int, int8: bool) -> int:
+    """How many threads a product could keep busy. Fetching two bits costs as much as one int8 row."""
+    return n * k * ((1 if int8 else 2) * rows + bits // 2) // _SHARE
+
+
+def cut(tiling: Tiling, rows: int, n: int, tasks: int) -> Blocks:
+    """Into about `tasks` blocks if they are not too thin, and into more if caches need that."""
+    height, strips, strip_size = tiling.height, ceil_div(n, tiling.width), 4 * tiling.width
+    most = min(_SLAB // (tiling.slab_chunks * tiling.arithmetic.record), _TOTALS // strip_size)
+    block_rows = height * _evenly(ceil_div(rows, height), max(most // height, 4))
     while strips * ceil_div(rows, block_rows) < tasks and block_rows > 8 * height:
         block_rows = height * ceil_div(block_rows, 2 * height)
     column_blocks = ceil_div(tasks, ceil_div(rows, block_rows))
-    most = min(ceil_div(strips, column_blocks), _TOTALS // (4 * vectors * isa.lanes * block_rows))
-    return Blocking(
-        arithmetic, panel, vectors, height, slab_spans, block_rows, _evenly(strips, most), threads
-    )
+    most = min(ceil_div(strips, column_blocks), _TOTALS // (strip_size * block_rows))
+    return Blocks(block_rows, _evenly(strips, most))
+
+
+def threads_and_tasks(shares: int) -> tuple[int, int]:
+    threads = max(1, min(get_num_threads(), shares))
+    return threads, 1 if threads == 1 else threads * min(_TASKS_PER_THREAD, shares // threads)
 
 
 def _evenly(count: int, most: int) -> int:

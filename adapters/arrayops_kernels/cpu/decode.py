@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from arrayops.extend import CHUNK, TILE_ROWS, Decode, Kernel, tiled
 from arrayops_kernels.cpu.arithmetic import VALUES
+from arrayops_kernels.cpu.axes import axes_of, axes_table, locate
 from arrayops_kernels.cpu.compiler import compiled
-from arrayops_kernels.cpu.elements import Run, axes_table, locate, read_index
-from arrayops_kernels.cpu.grid import Grid, grid_program, items
+from arrayops_kernels.cpu.elements import Run, read_index
+from arrayops_kernels.cpu.grid import Grid, grid_program, items, threads_for
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.program import Program, Tables, word
 from arrayops_kernels.cpu.staging import (
@@ -69,7 +70,9 @@ def _task(dtype: str, job: Value, task: Value, panel: Value) -> None:
                 scales=scales + to_scales + tile * plan.scales_stride + span * plan.scales_size,
                 codes_stride=0,
                 scales_stride=0,
-                tiles=1,
+                width=TILE_ROWS,
+                channels=TILE_ROWS,
+                columns=columns,
                 chunks=spans * plan.span // CHUNK,
                 chunk_size=0,
                 codes_ahead=0,
@@ -91,15 +94,14 @@ def _build(problem: Decode) -> Program:
     (codes, scales), out, rows, scheme = problem.weight, problem.out, problem.rows, problem.layout.scheme
     batch, tables, tiles, k = codes.shape[:-3], Tables(), codes.shape[-3], out.shape[-1]
     inner = rows.shape if rows else (tiles,)
-    axes = axes_table(
-        tables,
+    axes = axes_of(
         (*batch, *inner),
         *((*buffer.strides[:-3], *[0] * len(inner)) for buffer in problem.weight),
         (*[0] * len(batch), *(rows.strides if rows else (0,))),
         out.strides[:-1] if rows else (*out.strides[:-2], TILE_ROWS * out.strides[-2]),
     )
     plan = _Plan(
-        axes,
+        axes_table(tables, axes),
         problem.n,
         k,
         tiles,
@@ -112,14 +114,18 @@ def _build(problem: Decode) -> Program:
         0 if rows else out.strides[-2],
         out.strides[-1],
     )
-    task, workspace = compiled(_task, out.dtype), 4 * TILE_ROWS * _PANEL_COLUMNS
-    return grid_program(
-        tables, task, plan, prod(batch) * prod(inner), cost=TILE_ROWS * k, workspace=workspace
-    )
+    count, workspace = prod(batch) * prod(inner), 4 * TILE_ROWS * _PANEL_COLUMNS
+    threads = threads_for(4 * count * TILE_ROWS * k)
+    return grid_program(tables, compiled(_task, out.dtype), plan, count, *threads, workspace)
 
 
 def _refusal(problem: Decode) -> str | None:
-    return None if problem.layout is tiled(problem.layout.scheme) else "it reads only the tiled layout"
+    scheme = problem.layout.scheme
+    return (
+        None
+        if problem.layout is tiled(scheme) and not scheme.floats
+        else "it reads codes in the tiled layout"
+    )
 
 
 KERNEL = Kernel("cpu-decode", Decode, _refusal, _build)

@@ -1,11 +1,10 @@
 """Dense arrays in memory: their dtypes, strides and ragged ends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from arrayops.extend import Shape, itemsize
+from arrayops.extend import itemsize
 from arrayops_kernels.cpu.isa import target
-from arrayops_kernels.cpu.program import Tables, word
 from arrayops_kernels.cpu.staging import (
     F32,
     I64,
@@ -17,12 +16,14 @@ from arrayops_kernels.cpu.staging import (
     Word,
     branches,
     load,
+    load_first,
     loop,
     minimum,
     select,
     stack,
     store,
-    when,
+    store_first,
+    vector,
 )
 
 
@@ -32,7 +33,9 @@ def stored(dtype: str) -> Type:
 
 
 def widen(bits: Value, dtype: str, real: Type = F32) -> Value:
-    """The values of stored elements."""
+    """The values of stored elements. Booleans become conditions."""
+    if dtype == "bool":
+        return bits != 0
     if dtype == "float16":
         bits = target().from_float16(bits)
     elif dtype == "bfloat16":
@@ -43,47 +46,65 @@ def widen(bits: Value, dtype: str, real: Type = F32) -> Value:
 def narrow(x: Value, dtype: str) -> Value:
     """The inverse of `widen`, rounding to nearest."""
     if dtype == "float16":
-        return target().to_float16(x)
+        return target().to_float16(x.astype(F32))
     if dtype == "bfloat16":
-        bits = x.view(U32)
+        bits = x.astype(F32).view(U32)
         return (select(x != x, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(U16)
     return x.astype(stored(dtype))
 
 
 @dataclass(frozen=True)
 class Run:
-    """`count` elements, `stride` bytes apart. Nothing outside them is touched."""
+    """`count` elements, `stride` bytes apart. Nothing outside them is touched.
+
+    A stride that is an int specialises the code. `whole` promises that all lanes are within the count.
+    """
 
     dtype: str
     address: Word
     stride: Word
     count: Word
 
-    def load(self, first: Word, lanes: int) -> Value:
-        """The float32 values from element `first` on, with zeros past the end."""
-        type, source = stored(self.dtype), Variable(self.address + first * self.stride)
-        with when(~self._whole(first, lanes)):
-            gathered = stack(type.size * lanes)
-            store((type * lanes)(0), gathered)
-            for i in loop(0, minimum(I64(self.count - first), lanes)):
-                store(load(type, source.value, i * self.stride), gathered, i * type.size)
-            source.value = gathered
-        return widen(load(type * lanes, source.value), self.dtype)
+    def load(self, first: Word, lanes: int, real: Type = F32, *, whole: bool = False) -> Value:
+        """The values from element `first` on. Those past the end are 0, unless the stride is the int 0."""
+        type, address, left = stored(self.dtype), self.address + first * self.stride, I64(self.count - first)
+        if isinstance(self.stride, int) and self.stride == 0:
+            return widen((type * lanes)(load(type, address)), self.dtype, real)
+        bits = Variable((type * lanes)(0))
+        for adjacent in _cases(self.stride == type.size):
+            for full in _cases(whole or left >= lanes):
+                if adjacent:
+                    bits.value = (
+                        load(type * lanes, address) if full else load_first(left, type * lanes, address)
+                    )
+                elif full:
+                    bits.value = vector([load(type, address, i * self.stride) for i in range(lanes)])
+                else:
+                    gathered = stack(type.size * lanes)
+                    store(bits.value, gathered)
+                    for i in loop(0, left):
+                        store(load(type, address, i * self.stride), gathered, i * type.size)
+                    bits.value = load(type * lanes, gathered)
+        return widen(bits.value, self.dtype, real)
 
-    def store(self, first: Word, x: Value) -> None:
+    def store(self, first: Word, x: Value, *, whole: bool = False) -> None:
         """Write from element `first` on, dropping what is past the end."""
-        bits, lanes, address = narrow(x, self.dtype), x.type.lanes, self.address + first * self.stride
-        for whole in branches(self._whole(first, lanes)):
-            if whole:
-                store(bits, address)
+        bits, type, lanes = narrow(x, self.dtype), stored(self.dtype), x.type.lanes
+        address, left = self.address + first * self.stride, I64(lanes if whole else self.count - first)
+        for adjacent in _cases(lanes == 1 or self.stride == type.size):
+            if adjacent:
+                for full in _cases(whole or left >= lanes):
+                    store(bits, address) if full else store_first(left, bits, address)
                 continue
-            spilled, type = stack(bits.type.size), stored(self.dtype)
+            spilled = stack(bits.type.size)
             store(bits, spilled)
-            for i in loop(0, minimum(I64(self.count - first), lanes)):
+            for i in loop(0, minimum(left, lanes)):
                 store(load(type, spilled, i * type.size), address, i * self.stride)
 
-    def _whole(self, first: Word, lanes: int) -> Value:
-        return (I64(self.stride) == itemsize(self.dtype)) & (I64(first + lanes) <= I64(self.count))
+
+def _cases(condition: Value | bool) -> Iterable[bool]:
+    """`branches`, for a condition that may be known already."""
+    return (condition,) if isinstance(condition, bool) else branches(condition)
 
 
 def read_real(dtype: str, address: Value) -> Value:
@@ -97,20 +118,3 @@ def read_index(dtype: str, address: Value, size: Value) -> Value:
     if stored(dtype).kind == "i":
         index = select(index < 0, index + size, index)
     return select((index < 0) | (index > size), size, index)
-
-
-def axes_table(tables: Tables, shape: Shape, *strides: Sequence[int]) -> int:
-    """The address of a table for `locate`, given the strides of some arrays over the same axes."""
-    axes = [axis for axis in zip(shape, *strides, strict=True) if axis[0] > 1]
-    return tables.add([len(axes), *(number for axis in reversed(axes) for number in axis)])
-
-
-def locate(table: Word, position: Value, arrays: int) -> list[Value]:
-    """The offset, in each array, of the element at `position` in C order."""
-    rest, offsets = Variable(position), [Variable(0) for _ in range(arrays)]
-    for axis in loop(0, word(table, 0)):
-        entry = table + 8 + axis * (8 + 8 * arrays)
-        coordinate, rest.value = rest.value % word(entry, 0), rest.value // word(entry, 0)
-        for i, offset in enumerate(offsets):
-            offset.value = offset.value + coordinate * word(entry, 1 + i)
-    return [offset.value for offset in offsets]

@@ -1,4 +1,4 @@
-"""Programs of one step: independent items, shared among the threads."""
+"""Programs whose items are independent, and are shared among the threads."""
 
 from collections.abc import Iterator
 from typing import Generic, NamedTuple
@@ -7,9 +7,20 @@ from arrayops.extend import get_num_threads
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.pool import parallel, team
 from arrayops_kernels.cpu.program import Program, Tables
-from arrayops_kernels.cpu.staging import StructT, Value, Word, atomic, ceil_div, loop, minimum, read, write
+from arrayops_kernels.cpu.staging import (
+    StructT,
+    Value,
+    Word,
+    atomic,
+    ceil_div,
+    loop,
+    minimum,
+    read,
+    store,
+    write,
+)
 
-_TASK_COST = 1 << 15  # Elements that take a few microseconds, which pays for handing them to a thread.
+_SHARE = 1 << 16  # Vector operations' worth of lanes that take a microsecond or two, and so pay for a thread.
 _TASKS_PER_THREAD = 16  # Enough to even out threads of unequal speed.
 
 
@@ -19,12 +30,15 @@ class _Launch(NamedTuple):
     plan: Word
     items: Word
     task_items: Word
+    stages: Word
 
 
 class _Job(NamedTuple):
     status: Word
+    stage: Word
     launch: Word
     buffers: Word
+    scratch: Word
 
 
 class Grid(Generic[StructT]):
@@ -33,6 +47,7 @@ class Grid(Generic[StructT]):
     def __init__(self, job: Value, plan: type[StructT]) -> None:
         self._address, words = job, read(_Job, job)
         self.launch, self.buffers = read(_Launch, words.launch), words.buffers
+        self.stage, self.scratch = words.stage, words.scratch
         self.plan = read(plan, self.launch.plan)
 
     def fail(self) -> None:
@@ -46,19 +61,35 @@ def items(grid: Grid[StructT], task: Value) -> Iterator[Value]:
     return loop(first, minimum(first + grid.launch.task_items, grid.launch.items))
 
 
+def threads_for(work: int) -> tuple[int, bool]:
+    """The threads to use, and whether the work is brief. It counts each lane of each vector operation."""
+    return max(1, min(get_num_threads(), work // _SHARE)), work < 4 * _SHARE
+
+
 def grid_program(
-    tables: Tables, task: int, plan: tuple[int, ...], count: int, *, cost: int, workspace: int = 0
+    tables: Tables,
+    task: int,
+    plan: tuple[int, ...],
+    count: int,
+    threads: int,
+    brief: bool,
+    scratch: int = 0,
+    stages: int = 1,
 ) -> Program:
-    """Calls `task(job, i, workspace)` to cover `count` items, each of about `cost` elements."""
-    threads = max(1, min(count, count * cost // _TASK_COST, get_num_threads()))
-    tasks = (
-        1 if threads == 1 else threads * max(1, min(_TASKS_PER_THREAD, count * cost // _TASK_COST // threads))
+    """Calls `task(job, i, workspace)` to cover `count` items, once for each stage.
+
+    The caller's workspace is the start of the scratch.
+    """
+    tasks = 1 if threads == 1 else threads * _TASKS_PER_THREAD
+    launch = _Launch(
+        team(tables, min(threads, count)), task, tables.add(plan), count, ceil_div(count, tasks), stages
     )
-    launch = _Launch(team(tables, threads), task, tables.add(plan), count, ceil_div(count, tasks))
-    return Program(compiled(_entry), tables.add(launch), workspace, count * cost < _TASK_COST, tables)
+    return Program(compiled(_entry), tables.add(launch), scratch, brief, tables)
 
 
 def _entry(launch_address: Value, buffers: Value, scratch: Value) -> Word:
-    launch, job = read(_Launch, launch_address), write(_Job(0, launch_address, buffers))
-    parallel(launch.team, launch.task, job, ceil_div(launch.items, launch.task_items), scratch)
+    launch, job = read(_Launch, launch_address), write(_Job(0, 0, launch_address, buffers, scratch))
+    for stage in loop(0, launch.stages):
+        store(stage, job, 8 * _Job._fields.index("stage"))
+        parallel(launch.team, launch.task, job, ceil_div(launch.items, launch.task_items), scratch)
     return read(_Job, job).status

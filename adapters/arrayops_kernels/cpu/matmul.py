@@ -1,27 +1,37 @@
-"""Programs for quantized products."""
+"""Programs for matrix products."""
 
 from functools import partial
 from math import prod
 
-from arrayops.extend import CHUNK, Kernel, QuantizedMatmul, tiled
+from arrayops.extend import CHUNK, TILE_ROWS, Kernel, Matmul, View, itemsize, tiled
 from arrayops_kernels.cpu import matmul_frame as frame
 from arrayops_kernels.cpu.activations import prepare
-from arrayops_kernels.cpu.blocking import TASK_WORK, choose_blocking
+from arrayops_kernels.cpu.axes import axes_of, axes_table
+from arrayops_kernels.cpu.blocking import (
+    Tiling,
+    cut,
+    shares,
+    threads_and_tasks,
+    tile_dense,
+    tile_packed,
+    tile_quantized,
+)
 from arrayops_kernels.cpu.compiler import compiled
-from arrayops_kernels.cpu.elements import axes_table, read_index, read_real
-from arrayops_kernels.cpu.isa import target
-from arrayops_kernels.cpu.pool import team
+from arrayops_kernels.cpu.elements import read_index, read_real
+from arrayops_kernels.cpu.grid import grid_program
+from arrayops_kernels.cpu.pool import WORKSPACE, team
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import ceil_div
-from arrayops_kernels.cpu.tiles import from_codes, from_panel
-from arrayops_kernels.cpu.weights import decode_panel, span_sizes
 
+_NARROW, _BYTES = ("float16", "bfloat16", "float32"), ("int8", "uint8")
+_LONGEST_ROW = 1 << 20  # Of a dense product.
+_BLAS_FROM = 512  # Rows and columns from which BLAS's packing costs it nothing.
 _PREPARED = 8 << 20  # Bytes of activations that are prepared at a time, which bounds the scratch.
 _PREPARE_TASK = 4096  # Activations that take a microsecond or two to prepare.
 _AHEAD = 2048  # Bytes that memory delivers to one core while one request is under way.
 
 
-def _row_axes(problem: QuantizedMatmul, tables: Tables) -> tuple[int, int, int, int]:
+def _row_axes(problem: Matmul, tables: Tables) -> tuple[int, int, int, int]:
     """The table that locates rows, and the number of matrices, routes and rows that it runs over.
 
     An axis counts towards the matrices if the weight changes along it, towards the routes if only the
@@ -30,7 +40,7 @@ def _row_axes(problem: QuantizedMatmul, tables: Tables) -> tuple[int, int, int, 
     shape, bias, index = problem.x.shape[:-1], problem.bias, problem.index
     still = (0,) * len(shape)
     by_index = (*index.strides, 0) if index else still
-    by_codes, by_scales = ((*buffer.strides[1:-3], 0) for buffer in problem.weight)
+    by_codes, by_scales = ((*problem.weight[i].strides[1 : len(shape)], 0) for i in (0, -1))
     kinds = [0 if by_codes[axis] else 1 if by_index[axis] else 2 for axis in range(len(shape))]
     order = sorted(range(len(shape)), key=kinds.__getitem__)
     strides = (
@@ -41,30 +51,81 @@ def _row_axes(problem: QuantizedMatmul, tables: Tables) -> tuple[int, int, int, 
         by_codes,
         by_scales,
     )
-    table = axes_table(tables, *(tuple(numbers[axis] for axis in order) for numbers in (shape, *strides)))
+    table = axes_table(
+        tables, axes_of(*(tuple(numbers[axis] for axis in order) for numbers in (shape, *strides)))
+    )
     matrices, routes, rows = (prod(shape[axis] for axis in order if kinds[axis] == kind) for kind in range(3))
     return table, matrices, routes, rows
 
 
-def _build(int8: bool, problem: QuantizedMatmul) -> Program:
-    x, out, bias, index, (codes, scales) = problem.x, problem.out, problem.bias, problem.index, problem.weight
-    scheme, tables, scratch = problem.layout.scheme, Tables(), Scratch()
-    n, spans, stack = out.shape[-1], codes.shape[-2], codes.shape[0]
+def _tiling(problem: Matmul, int8: bool, rows: int, threads: int) -> Tiling:
+    weight, k = problem.weight[0], problem.x.shape[-1]
+    if problem.layout is None:
+        return tile_dense(weight, problem.out.dtype == "int32", rows, ceil_div(k, CHUNK), threads)
+    scheme = problem.layout.scheme
+    chunks = weight.shape[-2] * scheme.span // CHUNK
+    return (
+        tile_packed(scheme.floats, rows, chunks)
+        if scheme.floats
+        else tile_quantized(scheme, int8, rows, chunks)
+    )
+
+
+def _weight_strides(problem: Matmul, buffer: View) -> tuple[int, int, int]:
+    """To the next matrix of the stack, tile of channels, and span of columns."""
+    if problem.layout is None:
+        return buffer.strides[0], TILE_ROWS * buffer.strides[-2], CHUNK * buffer.strides[-1]
+    return buffer.strides[0], buffer.strides[-3], buffer.shape[-1]
+
+
+def _build(int8: bool, problem: Matmul) -> Program:
+    """Threads share each matrix's product, or else take whole matrices if those are small or many."""
+    x, out, layout, tables = problem.x, problem.out, problem.layout, Tables()
     axes, matrices, routes, rows = _row_axes(problem, tables)
-    blocking = choose_blocking(scheme, int8, rows * ceil_div(routes, stack), n, spans)
-    arithmetic, height, panel = blocking.arithmetic, blocking.height, blocking.panel
-    span_chunks, width = scheme.span // CHUNK, blocking.vectors * target().lanes
-    row_size = ceil_div(spans, blocking.slab_spans) * blocking.slab_spans * span_chunks * arithmetic.record
+    bits = layout.scheme.bits if layout else 8 * itemsize(problem.weight[0].dtype)
+    together = rows * ceil_div(routes, problem.weight[0].shape[0])
+    sizes = together, out.shape[-1], x.shape[-1], bits, int8
+    each, total = (
+        shares(*sizes),
+        shares(together, matrices * min(routes, problem.weight[0].shape[0]) * sizes[1], *sizes[2:]),
+    )
+    outer, inner = threads_and_tasks(total)[0], threads_and_tasks(each)[0]
+    if matrices > 1 and (inner < min(outer, matrices) or matrices >= 4 * outer):
+        plan, scratch = _plan(int8, problem, tables, (axes, matrices, routes, rows), together, 0)
+        if scratch <= WORKSPACE:
+            return grid_program(
+                tables, compiled(frame.matrix_task), plan, matrices, outer, total == 0, scratch
+            )
+    plan, scratch = _plan(int8, problem, tables, (axes, matrices, routes, rows), together, each)
+    return grid_program(tables, compiled(frame.matrix_task), plan, matrices, 1, total == 0, scratch)
+
+
+def _plan(
+    int8: bool,
+    problem: Matmul,
+    tables: Tables,
+    row_axes: tuple[int, int, int, int],
+    together: int,
+    shares: int,
+) -> tuple[frame.Plan, int]:
+    """The plan and its scratch, given how many rows are expected to meet one matrix together."""
+    x, out, bias, index, scratch = problem.x, problem.out, problem.bias, problem.index, Scratch()
+    (axes, _, routes, rows), (threads, tasks) = row_axes, threads_and_tasks(shares)
+    n, k, stack = out.shape[-1], x.shape[-1], problem.weight[0].shape[0]
+    span = problem.layout.scheme.span if problem.layout else CHUNK
+    tiling = _tiling(problem, int8, together, threads)
+    blocks, height, arithmetic = cut(tiling, together, n, tasks), tiling.height, tiling.arithmetic
+    chunks = ceil_div(k, span) * span // CHUNK
+    row_size = ceil_div(chunks, tiling.slab_chunks) * tiling.slab_chunks * arithmetic.record
     pass_rows = height * max(1, min(_PREPARED // (row_size * height), ceil_div(rows * routes, height)))
-    if pass_rows > blocking.block_rows and pass_rows < rows * routes:
-        pass_rows -= pass_rows % blocking.block_rows
-    tile = (from_panel, panel) if panel else (from_codes, scheme, arithmetic, blocking.vectors)
+    if blocks.rows < pass_rows < rows * routes:
+        pass_rows -= pass_rows % blocks.rows
     heights = {height, *(rows * count % height for count in range(1, min(routes, height) + 1))}
-    scratch.reserve(4 * width * blocking.block_strips * min(blocking.block_rows, pass_rows))
+    codes_strides, scales_strides = (_weight_strides(problem, problem.weight[i]) for i in (0, -1))
+    scratch.reserve(4 * tiling.width * blocks.strips * min(blocks.rows, pass_rows))
     plan = frame.Plan(
-        team=team(tables, blocking.threads),
+        team=team(tables, threads),
         axes=axes,
-        matrices=matrices,
         routes=routes,
         rows=rows,
         stack=stack,
@@ -72,49 +133,78 @@ def _build(int8: bool, problem: QuantizedMatmul) -> Program:
         multiply_task=compiled(frame.multiply_task),
         read_index=compiled(read_index, index.dtype) if index else 0,
         read_scale=compiled(read_real, problem.scale.dtype) if problem.scale else 0,
-        prepare=compiled(prepare, x.dtype, arithmetic),
-        decode=compiled(decode_panel, scheme, panel) if panel else 0,
-        tiles=tables.add([compiled(*tile, h) if h and h in heights else 0 for h in range(height + 1)]),
-        finish=compiled(frame.finish, out.dtype, bias.dtype if bias else None),
+        prepare=compiled(prepare, x.dtype, x.strides[-1] == itemsize(x.dtype), arithmetic),
+        decode=compiled(*tiling.decode) if tiling.decode else 0,
+        tiles=tables.add([compiled(*tiling.tile, h) if h and h in heights else 0 for h in range(height + 1)]),
+        finish=compiled(frame.finish, out.dtype, bias.dtype if bias else None, problem.activation),
+        weight_buffers=len(problem.weight),
         n=n,
-        k=x.shape[-1],
-        spans=spans,
-        span_chunks=span_chunks,
+        k=k,
+        spans=ceil_div(k, span),
+        span_chunks=span // CHUNK,
         x_stride=x.strides[-1],
         out_stride=out.strides[-1],
         bias_stride=bias.strides[-1] if bias else 0,
-        codes_strides=tables.add([codes.strides[0], codes.strides[-3], codes.shape[-1]]),
-        scales_strides=tables.add([scales.strides[0], scales.strides[-3], scales.shape[-1]]),
+        codes_strides=tables.add(codes_strides),
+        scales_strides=tables.add(scales_strides),
         record=arithmetic.record,
         height=height,
-        width=width,
-        slab_spans=blocking.slab_spans,
-        ahead_spans=ceil_div(_AHEAD, span_sizes(scheme)[0]) if blocking.slab_spans == spans else 0,
-        block_rows=blocking.block_rows,
-        block_strips=blocking.block_strips,
-        prepare_rows=height * ceil_div(_PREPARE_TASK, height * x.shape[-1]),
+        width=tiling.width,
+        slab_spans=tiling.slab_chunks * CHUNK // span,
+        ahead_spans=ceil_div(_AHEAD, codes_strides[2])
+        if problem.layout and tiling.slab_chunks == chunks
+        else 0,
+        block_rows=blocks.rows,
+        block_strips=blocks.strips,
+        prepare_rows=height * ceil_div(_PREPARE_TASK, height * k),
         pass_rows=pass_rows,
-        panel=scratch.reserve(panel.chunk_size * blocking.slab_spans * span_chunks if panel else 0),
+        panel=scratch.reserve(tiling.panel_size),
         order=scratch.reserve(8 * routes),
         ends=scratch.reserve(8 * (stack + 1)),
         headers=scratch.reserve(8 * len(frame.Header._fields) * pass_rows),
         prepared=scratch.reserve(row_size * pass_rows),
     )
-    brief = matrices * routes * rows * n * x.shape[-1] < TASK_WORK
-    return Program(compiled(frame.entry), tables.add(plan), scratch.size, brief, tables)
+    return plan, scratch.size
 
 
-def _refusal(int8: bool, problem: QuantizedMatmul) -> str | None:
-    if problem.layout is not tiled(problem.layout.scheme):
-        return f"it reads the tiled layout, not {problem.layout.name}"
-    if "float64" in (problem.x.dtype, problem.out.dtype):
+def _refuse_tiled(int8: bool, problem: Matmul) -> str | None:
+    layout = problem.layout
+    if layout is None or layout is not tiled(layout.scheme):
+        return "it reads a weight in the tiled layout"
+    if "float64" in (problem.x.dtype, problem.out.dtype, layout.scheme.floats):
         return "it accumulates in float32"
-    if int8 and problem.precision != "int8":
-        return "it needs precision='int8'"
+    if int8 and (problem.precision != "int8" or layout.scheme.floats):
+        return "it needs a quantized weight and precision='int8'"
     return None
 
 
+def _refuse_dense(problem: Matmul) -> str | None:
+    if problem.layout:
+        return "it reads a dense weight"
+    x, (weight,), out = problem.x, problem.weight, problem.out
+    operands, plain = {x.dtype, weight.dtype}, not (problem.scale or problem.bias or problem.activation)
+    if not (out.dtype in _NARROW and operands <= {*_NARROW, *_BYTES}):
+        whole = out.dtype == "int32" and operands <= {*_BYTES} and plain
+        if not whole:
+            return "it accumulates in float32, or multiplies bytes to plain int32"
+    if x.shape[-1] > _LONGEST_ROW:
+        return "a row would not fit in its scratch"
+    if plain and not problem.index and operands == {out.dtype} == {"float32"} and _suits_blas(problem):
+        return "the framework's own float32 product is as fast"
+    return None
+
+
+def _suits_blas(problem: Matmul) -> bool:
+    import os
+
+    if os.environ.get("OURS"):
+        return False
+    (m, k), n = problem.x.shape[-2:], problem.out.shape[-1]
+    return min(m, n) >= _BLAS_FROM and m * n * k >= _BLAS_FROM**3
+
+
 KERNELS = [
-    Kernel(name, QuantizedMatmul, partial(_refusal, int8), partial(_build, int8))
-    for name, int8 in (("cpu-quantized-int8", True), ("cpu-quantized-float32", False))
+    Kernel("cpu-matmul-int8", Matmul, partial(_refuse_tiled, True), partial(_build, True)),
+    Kernel("cpu-matmul-tiled", Matmul, partial(_refuse_tiled, False), partial(_build, False)),
+    Kernel("cpu-matmul-dense", Matmul, _refuse_dense, partial(_build, False)),
 ]

@@ -1,4 +1,4 @@
-"""The loops around a quantized product's register tiles. They are the same code for every scheme.
+"""The loops around a product's register tiles. They are the same code for every kind of weight.
 
 Rows that meet the same matrix are gathered, prepared, and multiplied in tasks of a block of rows by a
 block of strips. Within a task, a slab of columns stays in cache while the strips pass over it.
@@ -6,14 +6,18 @@ block of strips. Within a task, a slab of columns stays in cache while the strip
 
 from typing import NamedTuple
 
-from arrayops.extend import TILE_ROWS
+from arrayops.extend import CHUNK, TILE_ROWS, Activation
 from arrayops_kernels.cpu.activations import Geometry
-from arrayops_kernels.cpu.elements import Run, locate
+from arrayops_kernels.cpu.axes import locate
+from arrayops_kernels.cpu.elements import Run
+from arrayops_kernels.cpu.grid import Grid, items
 from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.maths import VectorMaths
 from arrayops_kernels.cpu.pool import parallel
 from arrayops_kernels.cpu.program import word
 from arrayops_kernels.cpu.staging import (
     F32,
+    I32,
     I64,
     U32,
     Value,
@@ -21,7 +25,6 @@ from arrayops_kernels.cpu.staging import (
     Word,
     call,
     ceil_div,
-    fma,
     load,
     loop,
     minimum,
@@ -41,7 +44,6 @@ class Plan(NamedTuple):
 
     team: Word
     axes: Word
-    matrices: Word
     routes: Word
     rows: Word
     stack: Word
@@ -55,6 +57,7 @@ class Plan(NamedTuple):
     tiles: Word  # A table, by number of rows.
     finish: Word
     # The operands.
+    weight_buffers: Word
     n: Word
     k: Word
     spans: Word
@@ -124,12 +127,20 @@ class Header(NamedTuple):
     bias: Word
 
 
-def entry(plan_address: Value, buffers_address: Value, scratch: Value) -> Value:
-    plan, buffers, status = read(Plan, plan_address), read(_Buffers, buffers_address), Variable(0)
-    scale = Variable(_ONE)
+def _buffers(plan: Plan, address: Word) -> _Buffers:
+    """A weight in one buffer has its codes stand in for its scales."""
+    last = plan.weight_buffers
+    return _Buffers(*(word(address, i) for i in (0, 1, last, last + 1, last + 2, last + 3, last + 4)))
+
+
+def matrix_task(grid_job: Value, task: Value, scratch: Value) -> None:
+    """An item is a matrix of the weight's batch, with its whole stack."""
+    grid = Grid(grid_job, Plan)
+    plan, plan_address, buffers_address = grid.plan, grid.launch.plan, grid.buffers
+    buffers, scale = _buffers(plan, buffers_address), Variable(_ONE)
     with when(plan.read_scale != 0):
         scale.value = call(plan.read_scale, buffers.scale)
-    for matrix in loop(0, plan.matrices):
+    for matrix in items(grid, task):
         _sort_routes(plan, buffers, matrix, scratch)
         offsets, start = _locate(plan, matrix, I64(0), I64(0)), Variable(0)
         for choice in loop(0, plan.stack + 1):
@@ -153,9 +164,9 @@ def entry(plan_address: Value, buffers_address: Value, scratch: Value) -> Value:
                     plan.team, plan.prepare_task, address, ceil_div(job.rows, plan.prepare_rows), scratch
                 )
                 parallel(plan.team, plan.multiply_task, address, tasks, scratch)
-                status.value = status.value | select(valid, 0, 1)
+                with when(~valid):
+                    grid.fail()
             start.value = end
-    return status.value
 
 
 def _locate(plan: Plan, matrix: Value, route: Value, row: Value) -> _Offsets:
@@ -203,8 +214,8 @@ def _header(plan: Plan, job: _Job, row: Value) -> Value:
 
 def prepare_task(job_address: Value, task: Value, workspace: Value) -> None:
     job = read(_Job, job_address)
-    plan, buffers = read(Plan, job.plan), read(_Buffers, job.buffers)
-    geometry = _geometry(plan, job)
+    plan = read(Plan, job.plan)
+    buffers, geometry = _buffers(plan, job.buffers), _geometry(plan, job)
     geometry_address, first = write(geometry), task * plan.prepare_rows
     for row in loop(first, minimum(first + plan.prepare_rows, job.rows)):
         i = job.first + row
@@ -256,10 +267,20 @@ def _strip(
         strides.append(to_tile)
         next_slab = tiles_on * to_tile + select(last, plan.slab_spans * to_span, 0)
         aheads.append(select(plan.ahead_spans != 0, plan.ahead_spans * to_span, next_slab))
-    tiles, spans = ceil_div(plan.n, TILE_ROWS) - tile, minimum(plan.spans - span, plan.slab_spans)
-    chunk_size = word(plan.codes_strides, 2) // plan.span_chunks
-    chunks = spans * plan.span_chunks
-    return Strip._make([*addresses, *strides, tiles, chunks, chunk_size, *aheads, workspace + plan.panel])
+    return Strip(
+        codes=addresses[0],
+        scales=addresses[1],
+        codes_stride=strides[0],
+        scales_stride=strides[1],
+        width=plan.width,
+        channels=plan.n - column,
+        columns=plan.k - span * plan.span_chunks * CHUNK,
+        chunks=minimum(plan.spans - span, plan.slab_spans) * plan.span_chunks,
+        chunk_size=word(plan.codes_strides, 2) // plan.span_chunks,
+        codes_ahead=aheads[0],
+        scales_ahead=aheads[1],
+        panel=workspace + plan.panel,
+    )
 
 
 class _Block(NamedTuple):
@@ -272,16 +293,25 @@ class _Block(NamedTuple):
 
 
 def finish(
-    dtype: str, bias_dtype: str | None, plan_address: Value, header: Value, block_address: Value, scale: Value
+    dtype: str,
+    bias_dtype: str | None,
+    activation: Activation | None,
+    plan_address: Value,
+    header: Value,
+    block_address: Value,
+    scale: Value,
 ) -> None:
-    """Scale, add the bias, round and store."""
+    """Scale, add the bias, activate, round and store. Totals for an integer result are stored as they are."""
     plan, row, block = read(Plan, plan_address), read(Header, header), read(_Block, block_address)
-    lanes, totals = target().lanes, Variable(block.totals)
+    totals = Variable(block.totals)
     factor, scale = row.factor.astype(U32).view(F32), scale.astype(U32).view(F32)
     for strip in loop(block.left, block.left + block.columns, plan.width):
-        for column in loop(strip, minimum(strip + plan.width, plan.n), lanes):
-            y = load(F32 * lanes, totals.value, 4 * (column - strip)) * factor
+        for column in loop(strip, minimum(strip + plan.width, plan.n), TILE_ROWS):
+            y = load((I32 if dtype == "int32" else F32) * TILE_ROWS, totals.value, 4 * (column - strip))
+            if dtype != "int32":
+                y = y * factor * scale
             if bias_dtype:
-                y = fma(y, scale, Run(bias_dtype, row.bias, plan.bias_stride, plan.n).load(column, lanes))
-            Run(dtype, row.out, plan.out_stride, plan.n).store(column, y if bias_dtype else y * scale)
+                y = y + Run(bias_dtype, row.bias, plan.bias_stride, plan.n).load(column, TILE_ROWS)
+            y = activation(VectorMaths(dtype), y) if activation else y
+            Run(dtype, row.out, plan.out_stride, plan.n).store(column, y)
         totals.value = totals.value + block.stride

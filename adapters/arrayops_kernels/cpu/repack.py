@@ -11,9 +11,9 @@ from operator import or_
 from typing import NamedTuple
 
 from arrayops.extend import TILE_ROWS, Kernel, Layout, Leaf, Repack
+from arrayops_kernels.cpu.axes import axes_of, axes_table, locate
 from arrayops_kernels.cpu.compiler import compiled
-from arrayops_kernels.cpu.elements import axes_table, locate
-from arrayops_kernels.cpu.grid import Grid, grid_program, items
+from arrayops_kernels.cpu.grid import Grid, grid_program, items, threads_for
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.program import Program, Tables, word
 from arrayops_kernels.cpu.staging import (
@@ -157,12 +157,10 @@ def _side(layout: Layout) -> _Side:
 def _build(problem: Repack) -> Program:
     views, tables, tiles = (*problem.inputs, *problem.outputs), Tables(), ceil_div(problem.n, TILE_ROWS)
     *batch, _, spans, _ = views[0].shape
-    axes = axes_table(tables, (*batch, tiles), *((*view.strides[:-3], 0) for view in views))
+    axes = axes_table(tables, axes_of((*batch, tiles), *((*view.strides[:-3], 0) for view in views)))
     plan = _Plan(axes, problem.n, tiles, spans, tables.add([view.strides[-3:-1] for view in views]))
     task = compiled(_task, _side(problem.source), _side(problem.target))
-    return grid_program(
-        tables, task, plan, prod(batch) * tiles, cost=TILE_ROWS * spans * problem.source.scheme.span // 2
-    )
+    return grid_program(tables, task, plan, prod(batch) * tiles, *threads_for(4 * prod(views[0].shape)))
 
 
 def _refusal(problem: Repack) -> str | None:

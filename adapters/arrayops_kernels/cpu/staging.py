@@ -38,7 +38,7 @@ class Type:
             first = BUILDER.get().insert_element((x.type * 1).llvm(None), x.ir, I32(0).ir)
             return Value(first, x.type * 1).shuffle([0] * self.lanes)
         if not self.lanes:
-            return Value(self.llvm(x), self)
+            return Value(self.llvm(float(x) if self.kind == "f" and isinstance(x, int) else x), self)
         lanes = x if isinstance(x, Sequence) else [x] * self.lanes
         return Value(self.llvm(list(map(float if self.kind == "f" else int, lanes))), self)
 
@@ -75,7 +75,8 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, reflected: bool 
     def apply(self: "Value", other: "Value | float") -> "Value":
         a, b = _alike(other, self) if reflected else _alike(self, other)
         name = {"i": signed, "u": unsigned or signed, "f": real}[a.type.kind]
-        return Value(getattr(BUILDER.get(), name)(a.ir, b.ir), a.type)
+        flags = ("contract",) if name in ("fadd", "fsub", "fmul") else ()  # A product and a sum may fuse.
+        return Value(getattr(BUILDER.get(), name)(a.ir, b.ir, flags=flags), a.type)
 
     return apply
 
@@ -122,6 +123,10 @@ class Value:
     def __getitem__(self, lane: "Value | int") -> "Value":
         return Value(BUILDER.get().extract_element(self.ir, I32(lane).ir), self.type * 0)
 
+    def unordered(self, other: "Value") -> "Value":
+        """Whether either is NaN."""
+        return Value(BUILDER.get().fcmp_unordered("uno", self.ir, other.ir), BOOL * self.type.lanes)
+
     def astype(self, scalar: Type) -> "Value":
         """Each lane's value in another type. Reals become integers by truncation."""
         source, target = self.type, scalar * self.type.lanes
@@ -155,6 +160,7 @@ def vector(scalars: Sequence[Value]) -> Value:
 
 
 def select(condition: Value, yes: Value | float, no: Value | float) -> Value:
+    """Two integers give a word."""
     a, b = _alike(yes, no) if isinstance(yes, Value) or isinstance(no, Value) else (I64(yes), I64(no))
     a, b = ((x.type * (x.type.lanes or condition.type.lanes))(x) for x in (a, b))
     return Value(BUILDER.get().select(condition.ir, a.ir, b.ir), a.type)
@@ -178,6 +184,11 @@ def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
     """`a * b + c`, rounded once where the CPU can."""
     values = _alike(a, b, c)
     return intrinsic(f"llvm.fmuladd.{values[0].type}", values[0].type, *values)
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A condition that holds in the lanes below `count`."""
+    return (I32 * lanes)(range(lanes)) < maximum(minimum(count, lanes), 0).astype(I32)
 
 
 def fold(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:
@@ -224,6 +235,19 @@ def load(type: Type, base: Word, offset: Word = 0) -> Value:
 
 def store(x: Value, base: Word, offset: Word = 0) -> None:
     BUILDER.get().store(x.ir, _pointer(x.type, base, offset), align=1)
+
+
+def load_first(count: Value, type: Type, address: Value) -> Value:
+    """A vector's first `count` lanes, and zeros. The memory after them is not touched."""
+    pointer = Value(_pointer(I8, address, 0), I64)
+    return intrinsic(
+        f"llvm.masked.load.{type}.p0", type, pointer, I32(1), first_lanes(count, type.lanes), type(0)
+    )
+
+
+def store_first(count: Value, x: Value, address: Value) -> None:
+    pointer = Value(_pointer(I8, address, 0), I64)
+    intrinsic(f"llvm.masked.store.{x.type}.p0", None, x, pointer, I32(1), first_lanes(count, x.type.lanes))
 
 
 def prefetch(base: Word, offset: Word = 0, *, locality: int = 3) -> None:

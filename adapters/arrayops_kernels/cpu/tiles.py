@@ -9,7 +9,8 @@ from itertools import product
 from operator import add
 
 from arrayops.extend import CHUNK, Scheme
-from arrayops_kernels.cpu.arithmetic import Arithmetic
+from arrayops_kernels.cpu.arithmetic import VALUES, Arithmetic
+from arrayops_kernels.cpu.floats import PackedFloats
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import (
     F32,
@@ -20,10 +21,13 @@ from arrayops_kernels.cpu.staging import (
     fma,
     load,
     read,
+    stack,
     store,
+    when,
 )
 from arrayops_kernels.cpu.weights import Chunk, Packed, Panel, PanelShape, Source, Strip
 
+_SHORT_SUM = 256  # Terms that float32 adds one by one well within the error bound, even if all are equal.
 _CHAINS = 6  # With fewer sums than this, a multiply-add waits for the one before: each is then split in two.
 
 
@@ -41,6 +45,22 @@ def from_codes(
     _Tile(arithmetic, vectors, rows, x, pitch, totals).multiply(
         Packed(scheme, arithmetic, vectors, read(Strip, strip))
     )
+
+
+def from_floats(
+    dtype: str,
+    vectors: int,
+    turns: int,
+    rows: int,
+    strip: Value,
+    x: Value,
+    pitch: Value,
+    totals: Value,
+    turn: Value,
+) -> None:
+    """Packed floats need no decoding, however many the rows."""
+    weights = PackedFloats(dtype, vectors, turns, read(Strip, strip), turn)
+    _Tile(VALUES, vectors, rows, x, pitch, totals).multiply(weights)
 
 
 def from_panel(
@@ -61,25 +81,40 @@ class _Tile:
         self.cells = list(product(range(rows), range(vectors)))
 
     def multiply(self, weights: Source) -> None:
-        arithmetic = self.arithmetic
-        if arithmetic.kind == "values":
-            self._multiply_values(weights)
-            return
+        """Exact sums are kept short: they gather apart, and join the totals every few chunks."""
+        arithmetic, vector, totals = self.arithmetic, F32 * target().lanes, self.totals
+        in_registers = arithmetic.kind == "values"  # With no scales to apply, a sum need never leave them.
+        carried = {cell: Variable(vector(0)) for cell in self.cells} if in_registers else {}
+        if arithmetic.kind == "levels":
+            self.totals = stack(len(self.cells) * vector.size)
+            for cell in self.cells:
+                store(vector(0), self.totals, self._place(*cell))
+
+        def join() -> None:
+            for cell in self.cells:
+                part = carried[cell].value if in_registers else load(vector, self.totals, self._place(*cell))
+                part = part.astype(I32) if arithmetic.whole else part
+                store(load(part.type, totals, self._place(*cell)) + part, totals, self._place(*cell))
+                if in_registers:
+                    carried[cell].value = vector(0)
+                else:
+                    store(vector(0), self.totals, self._place(*cell))
+
+        pending, most = Variable(0), _SHORT_SUM // (CHUNK if in_registers else arithmetic.groups)
         for chunks in weights.chunks():
-            for group in range(arithmetic.groups):
+            if in_registers:
+                sums = self._sum(chunks, range(CHUNK), {cell: carried[cell].value for cell in self.cells})
+                for cell in self.cells:
+                    carried[cell].value = sums[cell]
+            for group in () if in_registers else range(arithmetic.groups):
                 self._add_group(chunks, group)
             self.x.value = self.x.value + self.pitch
-
-    def _multiply_values(self, weights: Source) -> None:
-        """With no scales to apply, the sums stay in registers to the end."""
-        carried = {cell: Variable((F32 * target().lanes)(0)) for cell in self.cells}
-        for chunks in weights.chunks():
-            sums = self._sum(chunks, range(CHUNK), {cell: carried[cell].value for cell in self.cells})
-            for cell in self.cells:
-                carried[cell].value = sums[cell]
-            self.x.value = self.x.value + self.pitch
-        for row, v in self.cells:
-            self._set_total(row, v, self._total(row, v) + carried[row, v].value)
+            if not arithmetic.integer:
+                pending.value = (pending.value + 1) % most
+                with when(pending.value == 0):
+                    join()
+        if not arithmetic.integer:
+            join()
 
     def _add_group(self, chunks: list[Chunk], group: int) -> None:
         arithmetic, steps = self.arithmetic, self.arithmetic.words // self.arithmetic.groups
@@ -94,15 +129,16 @@ class _Tile:
             ratio = self._extra(row, "ratio", 0) if arithmetic.integer and group == 0 else None
             x_sum = self._extra(row, "sum", group) if offsets else None
             for v, scale in enumerate(scales):
-                total = self._total(row, v) if ratio is None else self._total(row, v) * ratio
+                total = load(scale.type, self.totals, self._place(row, v))
+                total = total if ratio is None else total * ratio
                 total = total if x_sum is None else fma(-offsets[v], x_sum, total)
-                self._set_total(row, v, fma(arithmetic.total(sums[row, v]), scale, total))
+                store(fma(arithmetic.total(sums[row, v]), scale, total), self.totals, self._place(row, v))
 
     def _sum(
         self, chunks: list[Chunk], steps: range, starts: dict[tuple[int, int], Value]
     ) -> dict[tuple[int, int], Value]:
         arithmetic, isa = self.arithmetic, target()
-        count = 2 if arithmetic.kind == "levels" and len(self.cells) < _CHAINS else 1
+        count = 2 if not arithmetic.integer and len(self.cells) < _CHAINS else 1
         chains = [dict(starts), *({} for _ in range(count - 1))]
         for turn, step in enumerate(steps):
             if arithmetic.kind == "levels":  # Alternate bytes decode with the same constants.
@@ -120,8 +156,5 @@ class _Tile:
     def _extra(self, row: int, name: str, group: int, type: Type = F32) -> Value:
         return self._broadcast(row, self.arithmetic.extras[name, group], type)
 
-    def _total(self, row: int, v: int) -> Value:
-        return load(F32 * target().lanes, self.totals, (row * self.vectors + v) * 4 * target().lanes)
-
-    def _set_total(self, row: int, v: int, total: Value) -> None:
-        store(total, self.totals, (row * self.vectors + v) * 4 * target().lanes)
+    def _place(self, row: int, v: int) -> int:
+        return (row * self.vectors + v) * 4 * target().lanes

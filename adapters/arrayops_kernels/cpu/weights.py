@@ -41,7 +41,7 @@ class Strip(NamedTuple):
 
     Attributes:
         codes_stride: From one tile to the next.
-        tiles: How many exist from here on. A strip that reaches past them repeats the last.
+        channels, columns: How many the weight has from here on.
         chunk_size: The bytes of codes in one chunk of a tile.
         codes_ahead: How far on the bytes are that will be needed next.
     """
@@ -50,12 +50,19 @@ class Strip(NamedTuple):
     scales: Word
     codes_stride: Word
     scales_stride: Word
-    tiles: Word
+    width: Word
+    channels: Word
+    columns: Word
     chunks: Word
     chunk_size: Word
     codes_ahead: Word
     scales_ahead: Word
     panel: Word
+
+    def tiles(self, vectors: int) -> list[Word]:
+        """The tiles that the strip covers. Where it reaches past the weight, it repeats the last."""
+        last = (self.channels - 1) // TILE_ROWS
+        return [minimum(last, tile) if tile else 0 for tile in range(vectors * target().lanes // TILE_ROWS)]
 
 
 class Chunk(Protocol):
@@ -125,9 +132,7 @@ class Packed:
 
     def chunks(self) -> Iterator[list[Chunk]]:
         strip, (codes_size, scales_size) = self.strip, span_sizes(self.scheme)
-        tiles = [
-            minimum(strip.tiles - 1, t) if t else 0 for t in range(self.vectors * target().lanes // TILE_ROWS)
-        ]
+        tiles = strip.tiles(self.vectors)
         codes = [strip.codes + t * strip.codes_stride for t in tiles]
         scales = [strip.scales + t * strip.scales_stride for t in tiles]
         for span in loop(0, strip.chunks // (self.scheme.span // CHUNK)):

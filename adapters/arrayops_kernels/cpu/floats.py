@@ -1,0 +1,209 @@
+"""Weights that are plain numbers: packed in tiles, or lying wherever a dense array has them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from operator import add
+
+from arrayops.extend import CHUNK, TILE_ROWS, itemsize
+from arrayops_kernels.cpu.arithmetic import VALUES
+from arrayops_kernels.cpu.elements import Run, stored, widen
+from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.staging import (
+    CACHE_LINE,
+    F32,
+    I64,
+    Value,
+    Variable,
+    branches,
+    fma,
+    fold,
+    load,
+    loop,
+    minimum,
+    prefetch,
+    read,
+    select,
+    store,
+    when,
+)
+from arrayops_kernels.cpu.weights import Chunk, PanelShape, Strip
+
+ABREAST = 4  # Channels, or vectors of them, that are read side by side.
+_DEPTH = 8  # Columns of a weight that are read side by side: as many as one set of a cache holds.
+_SHORT_SUM = 256  # Products that are added one by one, before they join the total.
+_AHEAD = 512  # Bytes, for each of the channels that are read side by side.
+
+
+@dataclass(frozen=True)
+class _FloatChunk:
+    dtype: str
+    address: Value
+
+    def word(self, step: int) -> Value:
+        type = stored(self.dtype)
+        return widen(load(type * target().lanes, self.address, step * TILE_ROWS * type.size), self.dtype)
+
+    def scale(self, group: int) -> Value:
+        raise AssertionError("values have no scales")
+
+    offset = scale
+
+
+@dataclass(frozen=True)
+class PackedFloats:
+    """A strip in the tiled layout. Each of `turns` tiles of rows fetches its share of what comes next."""
+
+    dtype: str
+    vectors: int
+    turns: int
+    strip: Strip
+    turn: Value
+
+    def chunks(self) -> Iterator[list[Chunk]]:
+        strip, size, lanes = self.strip, itemsize(self.dtype), target().lanes
+        share = CHUNK * TILE_ROWS * size // self.turns
+        ahead = strip.codes_ahead + minimum(self.turn, self.turns - 1) * share
+        tiles = [strip.codes + tile * strip.codes_stride for tile in strip.tiles(self.vectors)]
+        for chunk in loop(0, strip.chunks):
+            starts = [tile + chunk * (CHUNK * TILE_ROWS * size) for tile in tiles]
+            for start, line in product(starts, range(0, share, CACHE_LINE)):
+                prefetch(start + ahead, line, locality=2)
+            places = (divmod(v * lanes, TILE_ROWS) for v in range(self.vectors))
+            yield [_FloatChunk(self.dtype, starts[tile] + row * size) for tile, row in places]
+
+
+def _strides(strip: Strip) -> tuple[Value, Value]:
+    """Of a dense weight: to the next channel, and to the next column."""
+    return strip.codes_stride >> TILE_ROWS.bit_length() - 1, strip.chunk_size >> CHUNK.bit_length() - 1
+
+
+def copy_panel(dtype: str, shape: PanelShape, by_channel: bool, strip_address: Value) -> None:
+    """Fill a panel from a dense weight. `by_channel` says that each channel's columns are adjacent."""
+    strip, lanes, size = read(Strip, strip_address), target().lanes, itemsize(dtype)
+    (to_channel, to_column), pitch = _strides(strip), shape.place(1, 0)
+    columns = minimum(strip.columns, strip.chunks * CHUNK)
+    turned = columns & -4 if by_channel else I64(0)
+    for v in range(shape.vectors) if by_channel else ():
+        channels = [minimum(strip.channels - 1, v * lanes + i) for i in range(lanes)]
+        sources = [strip.codes + channel * to_channel for channel in channels]
+        for column in loop(0, turned, 4):
+            with when(column * size % CACHE_LINE == 0):
+                for source in sources:
+                    prefetch(source + strip.codes_ahead, column * size, locality=2)
+            quads = [load(stored(dtype) * 4, source, column * size) for source in sources]
+            for i, values in enumerate(_transpose([widen(_join(quads[i::4]), dtype) for i in range(4)])):
+                store(values, strip.panel, column * pitch + shape.place(i, v))
+    width = shape.vectors * lanes
+    for whole in branches((to_channel == size) & (strip.channels >= width)):
+        for column in loop(turned, columns):
+            run = Run(dtype, strip.codes + column * to_column, size if whole else to_channel, strip.channels)
+            for line in range(0, width * size, CACHE_LINE):
+                prefetch(run.address + strip.codes_ahead, line + CACHE_LINE - 1, locality=2)
+            for first in range(0, width, lanes) if whole else loop(0, width, lanes):
+                values = run.load(first if whole else minimum(strip.channels - 1, first), lanes, whole=whole)
+                store(values, strip.panel, column * pitch + 4 * first)
+    for place in loop(columns * pitch, strip.chunks * shape.chunk_size, 4 * lanes):
+        store((F32 * lanes)(0), strip.panel, place)
+
+
+def _join(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    low, high = _join(parts[: len(parts) // 2]), _join(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)
+
+
+def _mix(a: Value, b: Value, pattern: str) -> Value:
+    """In each group of four lanes, those that `pattern` names: "a0 b0 a1 b1"."""
+    n = a.type.lanes
+    return a.shuffle(
+        [g + int(name[1]) + n * (name[0] == "b") for g in range(0, n, 4) for name in pattern.split()], b
+    )
+
+
+def _transpose(rows: Sequence[Value]) -> list[Value]:
+    """Four vectors, as 4 × 4 matrices side by side."""
+    halves = ("a0 b0 a1 b1", "a2 b2 a3 b3")
+    pairs = [(_mix(rows[0], rows[1], half), _mix(rows[2], rows[3], half)) for half in halves]
+    return [_mix(a, b, half) for a, b in pairs for half in ("a0 a1 b0 b1", "a2 a3 b2 b3")]
+
+
+def _sum_each(four: Sequence[Value]) -> Value:
+    """The sums of four vectors, as one of four lanes."""
+
+    def pairs(a: Value, b: Value) -> Value:
+        return _mix(a, b, "a0 a2 b0 b2") + _mix(a, b, "a1 a3 b1 b3")
+
+    return fold(add, pairs(pairs(four[0], four[1]), pairs(four[2], four[3])), 4)
+
+
+def along_channels(
+    dtype: str, rows: int, strip_address: Value, x: Value, pitch: Value, totals: Value
+) -> None:
+    """A tile for few rows and a dense weight whose channels are contiguous. Lanes run over the columns."""
+    strip, isa, size = read(Strip, strip_address), target(), itemsize(dtype)
+    lanes, to_channel, cells = isa.lanes, _strides(strip)[0], list(product(range(rows), range(ABREAST)))
+    for first in loop(0, minimum(strip.channels, TILE_ROWS), ABREAST):
+        sources = [strip.codes + minimum(first + c, strip.channels - 1) * to_channel for c in range(ABREAST)]
+        runs = [Run(dtype, source, size, strip.columns) for source in sources]
+        for left in loop(0, strip.columns, _SHORT_SUM * lanes):
+            right = minimum(left + _SHORT_SUM * lanes, strip.columns)
+            sums = {cell: Variable((F32 * lanes)(0)) for cell in cells}
+            for start, stop, step in ((left, right & -CHUNK, CHUNK), (right & -CHUNK, right, lanes)):
+                for column in loop(start, stop, step):
+                    record = x + column // CHUNK * pitch + (0 if step == CHUNK else column % CHUNK * 4)
+                    beyond = column * size + _AHEAD - strip.columns * size  # Then the next channels follow.
+                    ahead = select(beyond < 0, column * size + _AHEAD, ABREAST * to_channel + beyond)
+                    for source, line in product(sources, range(0, step * size, CACHE_LINE)):
+                        prefetch(source + ahead, line)
+                    for i in range(0, step, lanes):
+                        xs = [load(F32 * lanes, record, row * VALUES.record + 4 * i) for row in range(rows)]
+                        for c, run in enumerate(runs):
+                            w = run.load(column + i, lanes, whole=step == CHUNK)
+                            for row in range(rows):
+                                sums[row, c].value = isa.hold(fma(w, xs[row], sums[row, c].value))
+            for row in range(rows):
+                place = 4 * (row * TILE_ROWS + first)
+                total = _sum_each([sums[row, c].value for c in range(ABREAST)])
+                store(load(total.type, totals, place) + total, totals, place)
+
+
+def across_channels(
+    dtype: str, rows: int, strip_address: Value, x: Value, pitch: Value, totals: Value
+) -> None:
+    """A tile for few rows and a dense weight whose columns are contiguous.
+
+    The strip is wide, so that memory is read in long runs, and its short sums are kept in the panel.
+    """
+    strip, isa, size = read(Strip, strip_address), target(), itemsize(dtype)
+    lanes, to_column, channels = isa.lanes, _strides(strip)[1], minimum(strip.channels, strip.width)
+    wide, vector = ABREAST * lanes, F32 * lanes
+    for left in loop(0, strip.columns, _SHORT_SUM):
+        for place in loop(0, rows * strip.width, lanes):
+            store(vector(0), strip.panel, 4 * place)
+        for top in loop(left, minimum(left + _SHORT_SUM, strip.columns), _DEPTH):
+            record = x + top // CHUNK * pitch + top % CHUNK * 4
+            for start, stop, count in ((0, channels & -wide, ABREAST), (channels & -wide, channels, 1)):
+                for first in loop(start, stop, count * lanes):
+                    places = {
+                        (r, v): 4 * (r * strip.width + first + v * lanes)
+                        for r in range(rows)
+                        for v in range(count)
+                    }
+                    sums = {
+                        cell: Variable(load(vector, strip.panel, place)) for cell, place in places.items()
+                    }
+                    for i in loop(0, minimum(strip.columns - top, _DEPTH)):
+                        run = Run(dtype, strip.codes + (top + i) * to_column, size, channels)
+                        for line in range(0, count * lanes * size, CACHE_LINE):
+                            prefetch(run.address + _DEPTH * to_column + first * size, line, locality=2)
+                        xs = [vector(load(F32, record + 4 * i, row * VALUES.record)) for row in range(rows)]
+                        for v in range(count):
+                            w = run.load(first + v * lanes, lanes, whole=count > 1)
+                            for row in range(rows):
+                                sums[row, v].value = isa.hold(fma(w, xs[row], sums[row, v].value))
+                    for cell, place in places.items():
+                        store(sums[cell].value, strip.panel, place)
+        for place in loop(0, 4 * rows * strip.width, 4 * lanes):
+            store(load(vector, totals, place) + load(vector, strip.panel, place), totals, place)

@@ -1,0 +1,93 @@
+"""Programs for formulas: which axis the lanes take, and how the elements are cut into pieces."""
+
+from dataclasses import replace
+from math import prod
+
+from arrayops.extend import Fused, Kernel, View, itemsize
+from arrayops_kernels.cpu.axes import axes_table, merged_axes, take_lane_axis
+from arrayops_kernels.cpu.compiler import compiled
+from arrayops_kernels.cpu.fused_frame import Form, Operand, Plan, task
+from arrayops_kernels.cpu.grid import grid_program, threads_for
+from arrayops_kernels.cpu.program import Program, Scratch, Tables
+from arrayops_kernels.cpu.staging import CACHE_LINE, ceil_div
+
+_EDGE = 64  # Columns in the widest unrolled step. Pieces start on multiples of it.
+_MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float64 totals fill half of L1.
+_LEAST_COLUMNS = 512  # Shorter runs of a line end before the CPU has begun to fetch ahead.
+_MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
+_ROW_COST = 400  # What starting and finishing a line costs, counted as `Graph.cost` is.
+
+
+def _operand(view: View | None, stride: int) -> Operand | None:
+    if view is None:
+        return None
+    return Operand(view.dtype, {0: 0, itemsize(view.dtype): 1}.get(stride), view.number)
+
+
+def _build(problem: Fused) -> Program:
+    views, tables, scratch = (*problem.inputs, *problem.results), Tables(), Scratch()
+    shape = problem.results[0].shape
+    strides = [view.strides if view else (0,) * len(shape) for view in views]
+    kept = merged_axes(shape, strides, [axis for axis in range(len(shape)) if axis not in problem.axes])
+    reduced = merged_axes(shape, strides, problem.axes)
+    lane, across = take_lane_axis(kept, reduced, len(views))
+    arrays = tuple(_operand(view, stride) for view, stride in zip(views, lane.strides, strict=True))
+    form = Form(
+        problem.formula, problem.accumulator, problem.dtype, arrays, len(problem.results), across, False
+    )
+    graph, columns, (outer, lines) = (
+        form.graph,
+        lane.extent,
+        (prod(a.extent for a in axes) for axes in (kept, reduced)),
+    )
+    cost = (
+        graph.cost
+        + sum(itemsize(x.dtype) for x in arrays if x and x.step != 0) * (1 + len(graph.passes)) // 4
+    )
+    cost += 8 * sum(x is not None and x.step is None for x in arrays)
+    threads, brief = threads_for(outer * lines * (columns * cost + _ROW_COST))
+    block_lines, block_columns = _blocks(bool(graph.passes), across, outer, lines, columns, threads)
+    line_blocks, column_blocks = ceil_div(lines, block_lines), ceil_div(columns, block_columns)
+    split = line_blocks > 1 or (across and column_blocks > 1)
+    count, reductions = outer * line_blocks * column_blocks, sum(map(len, graph.passes))
+    pitch = CACHE_LINE if across else 8 * block_columns + CACHE_LINE
+    scratch.reserve((len(graph.statistics) + reductions) * pitch)
+    plan = Plan(
+        axes_table(tables, kept),
+        axes_table(tables, reduced),
+        tables.add(lane.strides),
+        lines,
+        columns,
+        block_lines,
+        block_columns,
+        line_blocks,
+        column_blocks,
+        pitch,
+        scratch.reserve(count * reductions * pitch if split else 0),
+    )
+    code = compiled(task, replace(form, split=split))
+    return grid_program(
+        tables, code, plan, count, threads, brief, scratch.size, len(graph.passes) + 1 if split else 1
+    )
+
+
+def _blocks(
+    reduces: bool, across: bool, outer: int, lines: int, columns: int, threads: int
+) -> tuple[int, int]:
+    """The lines and columns of a piece. Rows are split only if there would be too few pieces otherwise."""
+
+    def cut(parts: int) -> int:
+        return int(ceil_div(columns, parts * _EDGE) * _EDGE)
+
+    wanted = 1 if threads == 1 else ceil_div(threads if outer % threads == 0 else 4 * threads, outer)
+    if not reduces:
+        return 1, cut(max(wanted, ceil_div(columns, _MAPPED_COLUMNS)))
+    if across:
+        return (ceil_div(lines, wanted), cut(1)) if lines >= wanted else (lines, cut(wanted))
+    parts = max(ceil_div(columns, _MOST_COLUMNS), min(threads, wanted, columns // _LEAST_COLUMNS))
+    if wanted > 1 and parts >= threads:
+        return lines, cut(parts + -parts % threads)
+    return ceil_div(lines, ceil_div(wanted, parts)), cut(parts)
+
+
+KERNEL = Kernel("cpu-fused", Fused, lambda _: None, _build)
