@@ -1,0 +1,147 @@
+"""A Llama decoder with a KV cache, written once on arrayops and the Array API.
+
+For a single token, most ops cost no more than the call itself, so a layer makes as few calls as it can.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import arrayops as ao
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+Projection: TypeAlias = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    eps: float
+    frequencies: tuple[float, ...]  # Radians a position, for each pair of a head's channels.
+    adjacent_pairs: bool  # Whether channel 2i pairs with 2i + 1, or else i with i + head_dim / 2.
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Array  # (in, out), dense or quantized
+    bias: Array | None
+    precision: str
+
+    def __call__(self, x: Array, residual: Array | None = None) -> Array:
+        bias = self.bias
+        if residual is not None:
+            bias = residual if bias is None else residual + bias
+        return ao.matmul(x, self.weight, bias=bias, precision=self.precision)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Array
+    qkv: Projection  # Queries, keys and values, side by side.
+    output: Linear
+    mlp_norm: Array
+    gate_up: Projection
+    down: Linear
+
+
+class Past(NamedTuple):
+    """One layer's keys and values, each (kv_heads, capacity, head_dim)."""
+
+    keys: Array
+    values: Array
+
+
+class Cache(NamedTuple):
+    layers: tuple[Past, ...]
+    length: int
+
+
+class Rotary:
+    """Rotary embedding as a matrix for each position, so that a layer applies it in one call."""
+
+    def __init__(self, xp: Namespace, config: Config) -> None:
+        size, half = config.head_dim, config.head_dim // 2
+        frequencies = [0.0] * size
+        quarter_turn = [[0.0] * size for _ in range(size)]
+        for pair, frequency in enumerate(config.frequencies):
+            i, j = (2 * pair, 2 * pair + 1) if config.adjacent_pairs else (pair, pair + half)
+            frequencies[i] = frequencies[j] = frequency
+            quarter_turn[i][j], quarter_turn[j][i] = 1.0, -1.0
+        self.xp = xp
+        self.frequencies = xp.asarray(frequencies, dtype=xp.float32)
+        self.quarter_turn = xp.asarray(quarter_turn, dtype=xp.float32)
+        self.identity = xp.eye(size, dtype=xp.float32)
+
+    def __call__(self, positions: Array) -> Array:
+        """(tokens,) -> (tokens, head_dim, head_dim)"""
+        xp = self.xp
+        angles = xp.astype(positions, xp.float32)[:, None, None] * self.frequencies
+        return xp.cos(angles) * self.identity + xp.sin(angles) * self.quarter_turn
+
+
+@dataclass(frozen=True)
+class Llama:
+    xp: Namespace
+    config: Config
+    rotary: Rotary
+    embedding: Array  # (vocabulary, width)
+    layers: tuple[Layer, ...]
+    norm: Array
+    head: Linear
+
+    def empty_cache(self, capacity: int) -> Cache:
+        xp, shape = self.xp, (self.config.kv_heads, capacity, self.config.head_dim)
+        layers = (
+            Past(xp.zeros(shape, dtype=xp.float32), xp.zeros(shape, dtype=xp.float32)) for _ in self.layers
+        )
+        return Cache(tuple(layers), 0)
+
+    def __call__(self, tokens: Sequence[int], cache: Cache) -> tuple[Array, Cache]:
+        """The logits of the token after `tokens`, and the cache to use in place of the one given."""
+        xp, config = self.xp, self.config
+        start, stop = cache.length, cache.length + len(tokens)
+        positions = xp.arange(start, stop)
+        rotation = self.rotary(positions)
+        visible = None  # A lone token sees the whole cache.
+        if len(tokens) > 1:
+            visible = xp.tile(positions, (config.heads // config.kv_heads,))[:, None] >= xp.arange(stop)
+
+        x = ao.take(self.embedding, xp.asarray(tokens), axis=0)
+        pasts = []
+        for layer, past in zip(self.layers, cache.layers, strict=True):
+            qkv = layer.qkv(ao.rms_norm(x, layer.attention_norm, eps=config.eps))
+            attended, past = self._attend(qkv, past, start, rotation, visible)
+            pasts.append(past)
+            x = layer.output(attended, residual=x)
+
+            gate_up = layer.gate_up(ao.rms_norm(x, layer.mlp_norm, eps=config.eps))
+            half = gate_up.shape[1] // 2
+            x = layer.down(ao.silu(gate_up[:, :half]) * gate_up[:, half:], residual=x)
+
+        return self.head(ao.rms_norm(x[-1, :], self.norm, eps=config.eps)), Cache(tuple(pasts), stop)
+
+    def _attend(
+        self, qkv: Array, past: Past, start: int, rotation: Array, visible: Array | None
+    ) -> tuple[Array, Past]:
+        xp, count = self.xp, qkv.shape[0]
+        heads, kv_heads, size = self.config.heads, self.config.kv_heads, self.config.head_dim
+        stop = start + count
+
+        qkv = xp.reshape(qkv, (count, -1, size))
+        qk = xp.permute_dims(ao.matmul(qkv[:, :-kv_heads, :], rotation), (1, 0, 2))
+        v = xp.permute_dims(qkv[:, -kv_heads:, :], (1, 0, 2))
+        keys = ao.assign(past.keys, qk[heads:, ...], start=start, axis=1)
+        values = ao.assign(past.values, v, start=start, axis=1)
+
+        # The query heads that share a key head become the rows of one matrix, so no key is repeated.
+        q = xp.reshape(qk[:heads, ...], (kv_heads, -1, size))
+        scores = ao.matmul(q, keys[:, :stop, :].mT, scale=size**-0.5)
+        attended = ao.matmul(ao.softmax(scores, where=visible), values[:, :stop, :])
+        if count > 1:
+            attended = xp.permute_dims(xp.reshape(attended, (heads, count, size)), (1, 0, 2))
+        return xp.reshape(attended, (count, -1)), Past(keys, values)
