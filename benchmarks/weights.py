@@ -1,0 +1,115 @@
+"""Random quantized weights, and products that take several copies of a weight in turn."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import arrayops as ao
+from benchmarks import machine
+from benchmarks.checks import Expected, product
+from benchmarks.options import Shape
+from benchmarks.timing import Contestant
+
+
+class Block(NamedTuple):
+    """A GGUF block's elements and bytes, and the offsets of its float16 scales."""
+
+    length: int
+    nbytes: int
+    scales: tuple[int, ...]
+
+
+BLOCKS = {
+    "q4_0": Block(32, 18, (0,)),
+    "q4_1": Block(32, 20, (0, 2)),
+    "q5_0": Block(32, 22, (0,)),
+    "q5_1": Block(32, 24, (0, 2)),
+    "q8_0": Block(32, 34, (0,)),
+    "q2_k": Block(256, 84, (80, 82)),
+    "q3_k": Block(256, 110, (108,)),
+    "q4_k": Block(256, 144, (0, 2)),
+    "q5_k": Block(256, 176, (0, 2)),
+    "q6_k": Block(256, 210, (208,)),
+    "iq4_nl": Block(32, 18, (0,)),
+    "iq4_xs": Block(256, 136, (0,)),
+    "mxfp4": Block(32, 17, ()),
+}
+
+
+def whole_blocks(shape: Shape, *formats: str) -> Shape:
+    """`shape` with K rounded up to what all the formats can hold."""
+    length = max(BLOCKS[format].length for format in formats)
+    return shape[0], -(-shape[1] // length) * length
+
+
+def random_blocks(format: str, shape: Shape) -> np.ndarray:
+    """Random codes under ordinary scales. Speed does not depend on the values, and this needs no encoder."""
+    block, random = BLOCKS[format], np.random.default_rng(0)
+    count = shape[0] * shape[1] // block.length
+    data = random.integers(0, 256, (count, block.nbytes), np.uint8)
+    for offset in block.scales:
+        data[:, offset : offset + 2] = random.uniform(1e-3, 2e-3, (count, 1)).astype("<f2").view(np.uint8)
+    if format == "mxfp4":
+        data[:, 0] = random.integers(118, 122, count)  # Its scale is a biased exponent.
+    return data.reshape(shape[0], -1)
+
+
+def normal(shape: Shape, dtype: str = "float32", seed: int = 1) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype, copy=False)
+
+
+def in_turn(weights: Sequence[Any], rows: int) -> Sequence[Any]:
+    return weights if rows <= machine.STREAMED_ROWS else weights[:1]
+
+
+def arrayops_product(
+    name: str, x: np.ndarray, weights: Sequence[Any], expected: Expected, precision: Any = "full"
+) -> Contestant:
+    matmul, (*rest, last) = ao.matmul, weights
+
+    def run() -> Any:
+        for weight in rest:
+            matmul(x, weight, precision=precision)
+        return matmul(x, last, precision=precision)
+
+    return Contestant(name, run, expected, ours=True, calls=len(weights))
+
+
+def numpy_product(name: str, x: np.ndarray, weights: Sequence[np.ndarray], expected: Expected) -> Contestant:
+    *rest, last = weights
+
+    def run() -> Any:
+        for weight in rest:
+            x @ weight
+        return x @ last
+
+    return Contestant(name, run, expected, calls=len(weights))
+
+
+class Weight:
+    """One quantized matrix of shape (N, K), in enough copies for each of the counts of `rows`."""
+
+    def __init__(self, format: str, shape: Shape, rows: Sequence[int]) -> None:
+        self.format, self.blocks = format, random_blocks(format, shape)
+        count = machine.copies(self.blocks.nbytes) if min(rows) <= machine.STREAMED_ROWS else 1
+        self.copies = [ao.from_bytes(self.blocks, format, shape).mT for _ in range(count)]
+        self.dense: np.ndarray = np.ascontiguousarray(ao.dequantize(self.copies[0].mT)).T
+
+    @cached_property
+    def _exact(self) -> np.ndarray:
+        return self.dense.astype(np.float64)
+
+    def expected(self, x: np.ndarray, precision: str) -> Expected:
+        return product(x, self._exact, "float32", precision)
+
+    def contestant(self, x: np.ndarray, precision: str) -> Contestant:
+        weights, expected = in_turn(self.copies, len(x)), self.expected(x, precision)
+        return arrayops_product(f"{self.format} {precision}", x, weights, expected, precision)
+
+    def floor(self, rows: int, threads: int) -> float:
+        """The least time that a target may ask for. It counts the file's bytes, not those of our layout."""
+        if rows > machine.STREAMED_ROWS:
+            return 0.0
+        return machine.reading(self.blocks.nbytes, threads).seconds / machine.BANDWIDTH_SHARE
