@@ -22,7 +22,7 @@ _namespaces: dict[type, Namespace] = {}
 
 def is_number(x: object) -> bool:
     """Whether `x` is a real Python or NumPy scalar."""
-    return isinstance(x, Real)
+    return isinstance(x, Real) or (isinstance(x, np.generic) and x.dtype.name == "bfloat16")
 
 
 def namespace_of(x: Array, *_: Array) -> Namespace:

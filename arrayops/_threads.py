@@ -41,9 +41,8 @@ def _default() -> int:
         return int(ours)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limits = [MAX_THREADS, cpus, *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))]
-    openmp = (
-        os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    )  # One entry for each nesting level.
+    # It has one entry for each nesting level.
+    openmp = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if openmp.isdecimal() and int(openmp) > 0:
         limits.append(int(openmp))
     return min(limits)
@@ -60,7 +59,7 @@ def cpu_quotas(root: Path, membership: Path) -> list[int]:
         group = Path(path.lstrip("/"))
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version_1 else ("cpu.max",)
         for folder in (group, *group.parents):
-            with suppress(OSError):
+            with suppress(OSError, ValueError):  # Sandboxes may leave these files out, or empty.
                 quota, period = " ".join((root / controllers / folder / f).read_text() for f in files).split()
                 if quota.isdecimal():  # No limit is "max", or -1.
                     quotas.append(math.ceil(int(quota) / int(period)))

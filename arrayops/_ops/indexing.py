@@ -1,25 +1,27 @@
 """Reading parts of an array. Codes are moved, and never quantized again."""
 
-import operator
-from typing import Any
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import array_api_compat
 
 from arrayops._arrays import (
     INTEGERS,
     Array,
     DType,
-    along,
     cast,
     check_indices,
     constant,
     dtype_name,
     float_name,
     gather,
-    is_number,
-    namespace_of,
     normalize_axis,
 )
 from arrayops._ops.decoding import decode_rows, dequantize, slabs
 from arrayops._quantized import QuantizedArray, namespace_for
+
+Key: TypeAlias = tuple[Any, ...]
 
 ALL = slice(None)
 
@@ -33,10 +35,10 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
     Raises:
         IndexError: For an index out of range.
     """
-    namespace_of(indices)
+    namespace_for(indices)
     xp = namespace_for(x, indices)
-    if dtype_name(indices.dtype, xp) not in INTEGERS:
-        raise TypeError(f"indices must be integers, not {dtype_name(indices.dtype, xp)}")
+    if _kind(indices) not in INTEGERS:
+        raise TypeError(f"indices must be integers, not {_kind(indices)}")
     if axis is None and x.ndim != 1:
         raise ValueError(f"take needs an axis for an array of shape {tuple(x.shape)}")
     axis = normalize_axis(axis or 0, x.ndim)
@@ -55,74 +57,113 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
 
 
 def getitem(q: QuantizedArray, key: Any) -> Array:
-    parts = split_key(q, key)
-    if parts is None:
+    keys = expand_key(q, key)
+    if keys is None:
         return dequantize(q)[key]
-    batch, rows, columns = parts
-    arrays = [k for k in (*batch, rows, columns) if getattr(k, "ndim", 0)]
-    if len(arrays) > 1 or (
-        arrays and (arrays[0] is columns or (arrays[0] is rows and _has_integer(batch, columns)))
-    ):
-        return dequantize(q)[key]  # Several advanced indices broadcast together and may reorder the axes.
-    if arrays and arrays[0] is not rows and _has_integer((rows,), columns):
-        return dequantize(q)[key]
-    q = q._with([index_batch(buffer, batch) for buffer in q.buffers]) if batch else q
+    batch, rows, columns = split_key(q, keys)
+    sliced = isinstance(rows, slice) and isinstance(columns, slice)
+    if rows is None or columns is None or not (sliced or _separable(keys)):
+        return select(dequantize(q), keys)
+    q = q._with([select(buffer, batch) for buffer in q.buffers]) if batch else q
     if isinstance(rows, slice):
         q = _slice_rows(q, rows)
-        if isinstance(columns, slice) and range(q._matrix[1])[columns] == range(q._matrix[1]):
+        if sliced and columns == slice(0, q._matrix[1], 1):
             return q
-        return dequantize(q)[along(-2 if q._transposed else -1, columns)]
-    values = take(q, constant(rows, like=q.buffers[0]), axis=q._row_axis)
-    return values[along(q.ndim - 2 if q._transposed else -1, columns)]
+        values = dequantize(q)
+    else:
+        values = take(q, constant(rows, like=q.buffers[0]), axis=q._row_axis)
+    return select(values, (*[ALL] * (q.ndim - 2 if q._transposed else values.ndim - 1), columns))
 
 
-def split_key(q: QuantizedArray, key: Any) -> tuple[tuple[Any, ...], Any, Any] | None:
-    """The parts of `key` for the batch axes, the stored rows and the stored columns, if it has such parts."""
-    keys = [_normalize(k, q) for k in (key if isinstance(key, tuple) else (key,))]
-    xp = namespace_of(*q.buffers)
-    if any(isinstance(k, bool) or (hasattr(k, "dtype") and dtype_name(k.dtype, xp) == "bool") for k in keys):
+def expand_key(x: Array, key: Any) -> Key | None:
+    """`key` with a checked entry for each axis, in the forms that the standard defines.
+
+    It is None for keys whose meaning is left to the library, such as masks.
+    """
+    keys = [_entry(k, x) for k in (key if isinstance(key, tuple) else (key,))]
+    if any(isinstance(k, bool) or (_is_array(k) and _kind(k) == "bool") for k in keys):
         return None
     ellipses = [i for i, k in enumerate(keys) if k is ...]
-    missing = q.ndim - sum(k is not None and k is not ... for k in keys)
+    missing = x.ndim - sum(k is not None and k is not ... for k in keys)
     if missing < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices for an array of shape {q.shape}")
+        raise IndexError(f"too many indices for an array of shape {tuple(x.shape)}")
     place = ellipses[0] if ellipses else len(keys)
+    if not missing and any(map(_is_array, keys)) and _advanced(keys[:place]) and _advanced(keys[place + 1 :]):
+        return None  # Even an empty ellipsis parts NumPy's advanced indices, which reorders the axes.
     keys[place : place + 1] = [ALL] * missing
-    *batch, rows, columns = keys
-    if rows is None or columns is None:
-        return None
-    for k, size in zip((k for k in keys if k is not None), q.shape, strict=True):
-        if not isinstance(k, slice):
-            check_indices(k, size)
-    return (tuple(batch), columns, rows) if q._transposed else (tuple(batch), rows, columns)
+    for i, size in zip([i for i, k in enumerate(keys) if k is not None], x.shape, strict=True):
+        if isinstance(keys[i], slice):
+            keys[i] = _as_slice(range(size)[keys[i]])
+        else:
+            check_indices(keys[i], size)
+    return tuple(keys)
 
 
-def index_batch(buffer: Array, batch: tuple[Any, ...]) -> Array:
-    """The standard does not mix index arrays with slices, so the common case of one goes through `take`."""
-    arrays = [axis for axis, k in enumerate(batch) if k is not ALL]
-    if len(arrays) == 1 and getattr(batch[arrays[0]], "shape", None):
-        return gather(buffer, batch[arrays[0]], arrays[0])
-    return buffer[(*batch, ...)]
+def split_key(q: QuantizedArray, keys: Key) -> tuple[Key, Any, Any]:
+    """The entries of an expanded key for the batch axes, the stored rows and the stored columns."""
+    return (keys[:-2], keys[-1], keys[-2]) if q._transposed else (keys[:-2], keys[-2], keys[-1])
 
 
-def _normalize(key: Any, q: QuantizedArray) -> Any:
-    if key is None or key is ... or isinstance(key, bool):
+def select(x: Array, keys: Key) -> Array:
+    """Index a dense array's leading axes. The standard mixes no arrays with slices, but it has `take`."""
+    arrays = [i for i, k in enumerate(keys) if _is_array(k)]
+    if arrays and _separable(keys):
+        (i,) = arrays
+        return gather(select(x, (*keys[:i], ALL, *keys[i + 1 :])), keys[i], _advanced(keys)[0])
+    return x[keys if sum(k is not None for k in keys) == x.ndim else (*keys, ...)]
+
+
+def covering_tiles(rows: range, tile: int) -> tuple[slice, slice]:
+    """The run of tiles that holds `rows`, and where those rows lie in it."""
+    if not rows:
+        return slice(0, 0), _as_slice(rows)
+    first, last = min(rows[0], rows[-1]) // tile, max(rows[0], rows[-1]) // tile
+    inside = range(rows.start - first * tile, rows.stop - first * tile, rows.step)
+    return slice(first, last + 1), _as_slice(inside)
+
+
+def _entry(key: Any, x: Array) -> Any:
+    """Lists become arrays, and an integer of any kind whose value is known becomes an `int`."""
+    if key is None or key is ... or isinstance(key, bool | slice):
         return key
-    if isinstance(key, slice):
-        return ALL if key == ALL else key
-    if is_number(key):
-        return operator.index(key)
-    array = constant(key, like=q.buffers[0]) if isinstance(key, list) else key
-    xp = namespace_for(q, array)
-    if isinstance(key, list) and not key:
-        return cast(array, "int32")
-    if dtype_name(array.dtype, xp) not in (*INTEGERS, "bool"):
-        raise IndexError(f"an index array must be of integers or booleans, not {array.dtype}")
-    return array
+    if isinstance(key, Integral):
+        return int(key)
+    if isinstance(key, list | tuple):
+        array = constant(key, like=x.buffers[0] if isinstance(x, QuantizedArray) else x)
+        key = cast(array, "int32") if 0 in array.shape else array
+    if not _is_array(key) or _kind(key) not in (*INTEGERS, "bool"):
+        kind = _kind(key) if _is_array(key) else type(key).__name__
+        raise IndexError(f"an index must be of integers or booleans, or a slice, not {kind}")
+    namespace_for(x, key)
+    return key if key.ndim or _kind(key) == "bool" or array_api_compat.is_lazy_array(key) else int(key)
 
 
-def _has_integer(keys: tuple[Any, ...], other: Any) -> bool:
-    return any(k is not None and not isinstance(k, slice) for k in (*keys, other))
+def _is_array(key: Any) -> bool:
+    return hasattr(key, "dtype")
+
+
+def _kind(key: Array) -> str:
+    return dtype_name(key.dtype, namespace_for(key))
+
+
+def _advanced(keys: Sequence[Any]) -> list[int]:
+    """Where the integers and arrays are."""
+    return [i for i, k in enumerate(keys) if k is not None and not isinstance(k, slice)]
+
+
+def _separable(keys: Key) -> bool:
+    """Whether the entries can be applied one at a time: no arrays broadcast together and no axis moves."""
+    arrays, places = sum(map(_is_array, keys)), _advanced(keys)
+    return arrays == 0 or (arrays == 1 and places[-1] - places[0] < len(places))
+
+
+def _as_slice(entries: range) -> slice:
+    """The one slice for these entries, with its ends inside the axis, as the standard requires."""
+    if not entries:
+        return slice(0, 0, 1)
+    step = entries.step if len(entries) > 1 else 1
+    stop = entries[-1] + (1 if step > 0 else -1)
+    return slice(entries[0], stop if stop >= 0 else None, step)
 
 
 def _slice_rows(q: QuantizedArray, key: slice) -> QuantizedArray:
@@ -135,12 +176,3 @@ def _slice_rows(q: QuantizedArray, key: slice) -> QuantizedArray:
         records = layout.untile(buffers, (tiles.stop - tiles.start) * layout.rows)
         buffers = layout.tile([part[..., inside, :, :] for part in records])
     return q._with(buffers, (len(rows), k))
-
-
-def covering_tiles(rows: range, tile: int) -> tuple[slice, slice]:
-    """The run of tiles that holds `rows`, and where those rows lie in it."""
-    if not rows:
-        return slice(0, 0), slice(0, 0, 1)
-    first, last = min(rows[0], rows[-1]) // tile, max(rows[0], rows[-1]) // tile
-    start, stop = rows[0] - first * tile, rows[-1] - first * tile + (1 if rows.step > 0 else -1)
-    return slice(first, last + 1), slice(start, stop if stop >= 0 else None, rows.step)

@@ -21,7 +21,7 @@ from arrayops._arrays import (
     promote,
 )
 from arrayops._ops.decoding import dequantize
-from arrayops._ops.indexing import ALL, covering_tiles, index_batch, split_key
+from arrayops._ops.indexing import ALL, covering_tiles, expand_key, select, split_key
 from arrayops._quantized import QuantizedArray, namespace_for
 
 
@@ -86,17 +86,20 @@ def assign(
     if isinstance(target, QuantizedArray):
         return _assign_quantized(target, source, index)
     xp = namespace_of(target)
+    if start is None:
+        index = expand_key(target, index) or index
+    if isinstance(source, np.generic):
+        source = source.item()
     if is_number(source):
-        kind = np.result_type(source).name
+        kind = np.result_type(type(source)).name
     else:
-        source = _beside(dequantize(source), target)
-        kind = dtype_name(source.dtype, xp)
+        source = dequantize(source)
+        kind = dtype_name(source.dtype, namespace_of(source))
     name = dtype_name(target.dtype, xp)
-    if kind != name:
-        if _rank(kind) > _rank(name):
-            raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
-        source = source if is_number(source) else cast(source, name)
-    return _set(target, index, source)
+    if kind != name and _rank(kind) > _rank(name):
+        raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
+    with np.errstate(over="ignore"):
+        return _set(target, index, source if is_number(source) else _beside(source, target, name))
 
 
 def _rank(dtype: str) -> int:
@@ -116,15 +119,15 @@ def _run(target: Array, source: Array, index: Any, start: Array | int, axis: int
     stop = start + source.shape[axis]
     if start < 0 or stop > shape[axis]:
         raise IndexError(f"a run from {start} to {stop} is out of range for an axis of size {shape[axis]}")
-    return *leading, *along(axis, slice(start, stop))
+    return *map(operator.index, leading), *along(axis, slice(start, stop))
 
 
-def _beside(source: Array, target: Array) -> Array:
-    """Only a source on the host moves."""
+def _beside(source: Array, target: Array, dtype: str) -> Array:
+    """Only a source on the host moves. It is cast first, as the target's library may lack its dtype."""
     if array_api_compat.is_numpy_array(source):
-        return constant(source, like=target)
+        return constant(cast(source, dtype), like=target)
     namespace_for(target, source)
-    return source
+    return cast(source, dtype)
 
 
 def _set(target: Array, key: Any, values: Array) -> Array:
@@ -147,22 +150,27 @@ def _check_alike(op: str, xs: Sequence[Array]) -> None:
 
 
 def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any) -> QuantizedArray:
-    namespace_for(source)
-    _check_alike("assign", [target, source])
-    (n, k), layout, parts = target._matrix, target._layout, split_key(target, index)
-    if parts is None or not isinstance(parts[2], slice) or range(k)[parts[2]] != range(k):
-        raise ValueError("assign moves whole stored rows of a quantized array: `dequantize` first")
-    batch, key, _ = parts
-    if getattr(key, "ndim", 0):
+    if not is_number(source):
+        namespace_for(source)
+    (n, k), layout, keys = target._matrix, target._layout, expand_key(target, index)
+    batch, key, columns = split_key(target, keys) if keys else ((), None, None)
+    if not isinstance(key, int | slice) or not isinstance(columns, slice) or columns != slice(0, k, 1):
         raise ValueError(
-            "assign takes rows of a quantized array as an integer or a slice: or `dequantize` first"
+            "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: "
+            "`dequantize` first"
         )
-    rows = range(n)[key] if isinstance(key, slice) else range(n)[key : operator.index(key) + 1 or None]
+    # An integer drops the axis of rows, which leaves the groups along the last axis even of a transpose.
+    _check_alike("assign", [target if isinstance(key, slice) else target._stored, source])
+    rows = range(n)[key if isinstance(key, slice) else slice(key, key + 1 or None)]
     tiles, inside = covering_tiles(rows, layout.rows)
     count = (tiles.stop - tiles.start) * layout.rows
-    old = [index_batch(buffer[..., tiles, :, :], batch) for buffer in target.buffers]
-    _check_fit(source, (*old[0].shape[:-3], len(rows), k))
-    new = [_beside(buffer, target.buffers[0]) for buffer in source.buffers]
+    old = [select(buffer[..., tiles, :, :], batch) for buffer in target.buffers]
+    if isinstance(key, slice):
+        _check_fit(source, (*old[0].shape[:-3], len(rows), k))
+    else:
+        _check_fit(source, (*(old[0].shape[:-3] or (1,)), k))
+        source = _rows_as_matrices(source) if old[0].ndim > 3 else source
+    new = [_beside(buffer, target.buffers[0], "uint8") for buffer in source.buffers]
     if inside != slice(0, count, 1) or source._matrix[0] != count:
         # The other rows of these tiles stay: even the padding may be rows of an array that this one views.
         pairs = zip(layout.untile(old, count), layout.untile(new, source._matrix[0]), strict=True)
@@ -170,6 +178,12 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         new = layout.tile([_set(xp.asarray(a, copy=True), (..., inside, ALL, ALL), b) for a, b in pairs])
     buffers = [_set(a, (*batch, tiles, ...), b) for a, b in zip(target.buffers, new, strict=True)]
     return target if all(map(operator.is_, buffers, target.buffers)) else target._with(buffers)
+
+
+def _rows_as_matrices(q: QuantizedArray) -> QuantizedArray:
+    """`q[..., None, :]`."""
+    (n, k), layout = q._matrix, q._layout
+    return q._with(layout.tile([rows[..., None, :, :] for rows in layout.untile(q.buffers, n)]), (1, k))
 
 
 def _check_fit(source: QuantizedArray, stored: Shape) -> None:

@@ -71,7 +71,10 @@ def from_bytes(data: Any, /, format: str, shape: Sequence[int]) -> QuantizedArra
     chosen, shape = find_format(format), tuple(map(operator.index, shape))
     name, span = chosen.layout.name, chosen.layout.scheme.span
     if not array_api_compat.is_array_api_obj(data):
-        data = np.asarray(memoryview(data)).reshape(-1).view(np.uint8)
+        try:
+            data = np.asarray(memoryview(data)).reshape(-1).view(np.uint8)
+        except TypeError:
+            raise TypeError(f"data must be a buffer or a uint8 array, not {type(data).__name__}") from None
     xp = namespace_of(data)
     if dtype_name(data.dtype, xp) != "uint8":
         raise TypeError(f"data must be a buffer or a uint8 array, not an array of {data.dtype}")

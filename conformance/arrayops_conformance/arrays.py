@@ -1,0 +1,68 @@
+"""Moving test data between NumPy, where the oracles live, and the library under test."""
+
+import array_api_compat
+import ml_dtypes
+import numpy as np
+import pytest
+
+import arrayops as ao
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+UNUSUAL_MEMORY = ("transposed", "strided", "reversed", "offset", "unaligned", "read-only", "byte-swapped")
+
+
+def host_dtype(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def dtype_of(xp, name):
+    """Skips the test if the library has no such dtype."""
+    if array_api_compat.is_numpy_namespace(xp):
+        return host_dtype(name)
+    if not hasattr(xp, name):
+        pytest.skip(f"{xp.__name__} has no {name}")
+    return getattr(xp, name)
+
+
+def array(xp, values, dtype=None):
+    """A copy of host `values` in the library."""
+    values = np.array(values, dtype and host_dtype(dtype))
+    return xp.asarray(values, dtype=dtype_of(xp, values.dtype.name))
+
+
+def normal(xp, rng, shape, dtype="float32"):
+    return array(xp, rng.standard_normal(shape), dtype)
+
+
+def host(x):
+    """The values of a dense or quantized array as float64."""
+    x = ao.dequantize(x)
+    if not isinstance(x, np.ndarray | np.generic):
+        xp = array_api_compat.array_namespace(x)
+        narrow = xp.isdtype(x.dtype, "real floating") and xp.finfo(x.dtype).bits < 32
+        x = np.from_dlpack(xp.astype(x, xp.float32) if narrow else x, device="cpu")
+    return np.array(x, np.float64)
+
+
+def numpy_only(xp, reason):
+    if not array_api_compat.is_numpy_namespace(xp):
+        pytest.skip(f"only NumPy {reason}")
+
+
+def in_unusual_memory(xp, values, kind):
+    """Host `values` in the library, lying in memory in one of the `UNUSUAL_MEMORY` ways."""
+    if kind == "transposed":
+        axes = tuple(reversed(range(values.ndim)))
+        return xp.permute_dims(array(xp, values.T.copy()), axes)
+    if kind == "strided":
+        return array(xp, np.repeat(values, 3, axis=-1))[..., ::3]
+    if kind == "reversed":
+        return xp.flip(array(xp, np.flip(values).copy()))
+    if kind == "offset":
+        return array(xp, np.concatenate([values[..., :1], values], axis=-1))[..., 1:]
+    numpy_only(xp, f"has {kind} arrays")
+    if kind == "byte-swapped":
+        return values.astype(values.dtype.newbyteorder())
+    if kind == "read-only":
+        return np.frombuffer(values.tobytes(), values.dtype).reshape(values.shape)
+    return np.frombuffer(bytearray(1) + values.tobytes(), values.dtype, offset=1).reshape(values.shape)

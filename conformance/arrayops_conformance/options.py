@@ -1,0 +1,10 @@
+"""A plugin, because pytest reads the command line before it finds a package's `conftest.py`."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--xp",
+        action="append",
+        metavar="MODULE",
+        help="a namespace for the conformance tests; may be repeated (default: numpy and array_api_strict)",
+    )

@@ -1,0 +1,128 @@
+import re
+
+import numpy as np
+import pytest
+
+import arrayops as ao
+from arrayops_conformance.arrays import FLOATS, UNUSUAL_MEMORY, array, host, in_unusual_memory, normal
+from arrayops_conformance.bounds import assert_same
+from arrayops_conformance.weights import ENCODED, gguf_blocks, rounded
+
+SHAPES = [(1, 32), (17, 96), (150, 1056)]
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (2, 3, 5, 64)], ids=str)
+@pytest.mark.parametrize("format", ENCODED)
+def test_bytes_are_those_of_gguf(xp, rng, format, shape):
+    values = (rng.standard_normal(shape) * 10 ** rng.uniform(-8, 4, (*shape[:-1], 1))).astype(np.float32)
+    assert ao.quantize(array(xp, values), format).to_bytes() == gguf_blocks(values, format).tobytes()
+
+
+@pytest.mark.parametrize("format", ENCODED)
+def test_ties_and_constant_blocks_give_the_bytes_of_gguf(xp, format):
+    halves = np.arange(31) - 15.5
+    rows = [
+        [peak, *np.clip(halves / step, -abs(peak), abs(peak))] for peak in (127, -16, 8, 6) for step in (1, 2)
+    ]
+    rows += [[value] * 32 for value in (0, 1, -1, 0.3)] + [[1, -1] * 16, [-1, 1] * 16]
+    rows += [[np.nextafter(np.float32(2**power), 0)] * 32 for power in (-9, 0, 1, 10)]
+    values = np.array(rows, np.float32)
+    assert ao.quantize(array(xp, values), format).to_bytes() == gguf_blocks(values, format).tobytes()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_dtype_is_that_of_the_input(xp, rng, dtype):
+    x = normal(xp, rng, (17, 64), dtype)
+    q = ao.quantize(x, "Q8_0")
+    assert (q.dtype, ao.dequantize(q).dtype, q.format) == (x.dtype, x.dtype, "q8_0")
+    assert q.to_bytes() == gguf_blocks(host(x), "q8_0").tobytes()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (17, 33), (2, 96, 1040), (0, 5), (5, 0), (0, 3, 5)], ids=str)
+@pytest.mark.parametrize("format", ["q4_0", "q4_1"])
+def test_either_axis_at_any_length(xp, rng, format, shape):
+    values = rng.uniform(3, 4, shape).astype(np.float32)  # Padding with zeros would widen the range.
+    for axis, want in ((-1, rounded(values, format)), (len(shape) - 2, rounded(values.mT, format).mT)):
+        q = ao.quantize(array(xp, values), format, axis=axis)
+        assert q.format == format
+        assert_same(q, want, quantized=True)
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_MEMORY)
+def test_input_in_unusual_memory(xp, rng, kind):
+    values = rng.standard_normal((17, 64), np.float32)
+    x = in_unusual_memory(xp, values, kind)
+    assert ao.quantize(x, "q4_0").to_bytes() == gguf_blocks(values, "q4_0").tobytes()
+    assert_same(x, values)
+
+
+def test_a_quantized_input_is_encoded_again(xp, rng):
+    q = ao.quantize(normal(xp, rng, (3, 64)), "q8_0")
+    assert_same(ao.quantize(q, "q4_0"), rounded(host(q), "q4_0"), quantized=True)
+
+
+@pytest.mark.parametrize("size", [0, 1e-9, 1e-30, 1e-38, 1e-40])
+@pytest.mark.parametrize("format", ENCODED)
+def test_tiny_blocks_stay_about_zero(xp, rng, format, size):
+    for shape in SHAPES:
+        x = array(xp, size * rng.uniform(-1, 1, shape), "float32")
+        assert np.all(np.abs(host(ao.quantize(x, format))) <= 2 * size)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e39, -1e39])
+@pytest.mark.parametrize("format", ENCODED)
+def test_a_value_that_is_not_finite_in_float32_is_named(xp, format, bad):
+    for shape in [*SHAPES, (2, 3, 33)]:
+        for axis in (-1, -2):
+            values, position = np.ones(shape), tuple(n - 1 for n in shape)
+            values[position] = bad
+            with pytest.raises(ValueError, match=re.escape(f"{bad:g} at {position}")):
+                ao.quantize(array(xp, values), format, axis=axis)
+
+
+@pytest.mark.parametrize(
+    ("format", "limit"),
+    [
+        ("q4_0", 8 * 65504),
+        ("q5_0", -16 * 65504),
+        ("q8_0", 127 * 65504),
+        ("q4_1", 15 * 65504),
+        ("q5_1", -65504),
+    ],
+)
+def test_the_limit_is_held_and_a_value_past_it_is_named(xp, format, limit):
+    values = np.zeros((3, 64), np.float32)
+    values[1, 40] = limit
+    assert host(ao.quantize(array(xp, values), format))[1, 40] == pytest.approx(limit, rel=1e-3)
+    values[1, 40] = 1.01 * limit
+    with pytest.raises(ValueError, match=rf"\(1, 40\).*{re.escape(f'{limit:g}')}"):
+        ao.quantize(array(xp, values), format)
+
+
+@pytest.mark.parametrize("format", ["q4_1", "q5_1"])
+def test_a_minimum_too_large_for_float16_is_refused(xp, format):
+    values = np.zeros((2, 32), np.float32)
+    values[1] = 70_000
+    with pytest.raises(ValueError, match=r"\(1, 0\).*65504"):
+        ao.quantize(array(xp, values), format)
+
+
+def test_the_largest_floats_stay_finite_in_mxfp4(xp):
+    x = array(xp, [[np.finfo(np.float32).max, -3e38] * 16], "float32")
+    np.testing.assert_allclose(host(ao.quantize(x, "mxfp4")), host(x), rtol=0.26)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "format", "axis", "error", "message"),
+    [
+        ((32,), "float32", "q4_0", -1, ValueError, "2 dimensions"),
+        ((2, 2, 32), "float32", "q4_0", 0, ValueError, "last two"),
+        ((2, 32), "float32", "q4_0", 2, ValueError, "out of bounds"),
+        ((2, 32), "int32", "q4_0", -1, TypeError, "int32"),
+        ((2, 32), "float32", "q4", -1, ValueError, "q4_0, q4_1"),
+        ((2, 32), "float32", 4, -1, TypeError, "name"),
+    ],
+)
+def test_bad_arguments(xp, shape, dtype, format, axis, error, message):
+    with pytest.raises(error, match=message):
+        ao.quantize(array(xp, np.ones(shape), dtype), format, axis=axis)

@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import arrayops as ao
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def threads():
+    """`set_num_threads`, undone after the test."""
+    before = ao.get_num_threads()
+    yield ao.set_num_threads
+    ao.set_num_threads(before)
+
+
+@pytest.fixture
+def python():
+    """Run a fresh interpreter on this checkout and return what it prints. A variable set to None is unset."""
+
+    def run(*arguments, first_on_path=(), **variables):
+        folders = (*first_on_path, ROOT, ROOT / "adapters", ROOT / "conformance")
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **variables}
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env={name: str(value) for name, value in variables.items() if value is not None},
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
+        return done.stdout
+
+    return run

@@ -1,0 +1,38 @@
+import pytest
+
+from arrayops._dispatch import forget_plans
+from arrayops_kernels.cpu import matmul
+from arrayops_numpy import ADAPTER
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kinds of problem that kernels have run. The portable definitions would pass any other check."""
+    kinds, bind = [], ADAPTER.bind
+
+    def recording(problem, program):
+        launch = bind(problem, program)
+
+        def run(*inputs):
+            kinds.append(type(problem).__name__)
+            return launch(*inputs)
+
+        return run
+
+    monkeypatch.setattr(ADAPTER, "bind", recording)
+    forget_plans()
+    yield kinds
+    forget_plans()
+
+
+@pytest.fixture
+def blockings(monkeypatch):
+    """How each product was cut, so that a change of tuning cannot quietly leave a path untested."""
+    chosen, choose = [], matmul.choose_blocking
+
+    def recording(*args):
+        chosen.append(choose(*args))
+        return chosen[-1]
+
+    monkeypatch.setattr(matmul, "choose_blocking", recording)
+    return chosen
