@@ -51,7 +51,7 @@ class RowMaths(Maths, Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Takes a `RowMaths` and the operands, of which optional ones may be None, and gives a term or a tuple."""
+    """From a `RowMaths` and the operands, of which optional ones may be None, to a term or a tuple."""
 
     apply: Callable[..., Any]
 

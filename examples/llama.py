@@ -13,6 +13,12 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 Projection: TypeAlias = Callable[[Array], Array]
 
+STEP = 32  # Attention reads the cache in whole steps, so that its shapes seldom change.
+
+
+def _whole_steps(length: int) -> int:
+    return length + -length % STEP
+
 
 @dataclass(frozen=True)
 class Config:
@@ -95,7 +101,7 @@ class Llama:
     head: Linear
 
     def empty_cache(self, capacity: int) -> Cache:
-        xp, shape = self.xp, (self.config.kv_heads, capacity, self.config.head_dim)
+        xp, shape = self.xp, (self.config.kv_heads, _whole_steps(capacity), self.config.head_dim)
         layers = (
             Past(xp.zeros(shape, dtype=xp.float32), xp.zeros(shape, dtype=xp.float32)) for _ in self.layers
         )
@@ -107,9 +113,8 @@ class Llama:
         start, stop = cache.length, cache.length + len(tokens)
         positions = xp.arange(start, stop)
         rotation = self.rotary(positions)
-        visible = None  # A lone token sees the whole cache.
-        if len(tokens) > 1:
-            visible = xp.tile(positions, (config.heads // config.kv_heads,))[:, None] >= xp.arange(stop)
+        seen = xp.arange(_whole_steps(stop))
+        visible = xp.tile(positions, (config.heads // config.kv_heads,))[:, None] >= seen
 
         x = ao.take(self.embedding, xp.asarray(tokens), axis=0)
         pasts = []
@@ -121,16 +126,16 @@ class Llama:
 
             gate_up = layer.gate_up(ao.rms_norm(x, layer.mlp_norm, eps=config.eps))
             half = gate_up.shape[1] // 2
-            x = layer.down(ao.silu(gate_up[:, :half]) * gate_up[:, half:], residual=x)
+            x = layer.down(ao.multiply(ao.silu(gate_up[:, :half]), gate_up[:, half:]), residual=x)
 
         return self.head(ao.rms_norm(x[-1, :], self.norm, eps=config.eps)), Cache(tuple(pasts), stop)
 
     def _attend(
-        self, qkv: Array, past: Past, start: int, rotation: Array, visible: Array | None
+        self, qkv: Array, past: Past, start: int, rotation: Array, visible: Array
     ) -> tuple[Array, Past]:
         xp, count = self.xp, qkv.shape[0]
         heads, kv_heads, size = self.config.heads, self.config.kv_heads, self.config.head_dim
-        stop = start + count
+        stop = visible.shape[1]
 
         qkv = xp.reshape(qkv, (count, -1, size))
         qk = xp.permute_dims(ao.matmul(qkv[:, :-kv_heads, :], rotation), (1, 0, 2))

@@ -7,11 +7,11 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
+from arrayops import _dispatch
 from arrayops._arrays import (
     FLOATS,
     Array,
     Shape,
-    along,
     cast,
     constant,
     dtype_name,
@@ -20,9 +20,12 @@ from arrayops._arrays import (
     normalize_axis,
     promote,
 )
+from arrayops._dispatch import Call
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.indexing import ALL, covering_tiles, expand_key, select, split_key
 from arrayops._quantized import QuantizedArray, namespace_for
+
+_NOT_INTEGERS = (slice, list, type(None), type(...))
 
 
 def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:
@@ -82,12 +85,18 @@ def assign(
         IndexError: For an index or a run that does not fit.
     """
     if start is not None:
-        index = _run(target, source, index, start, axis)
+        leading = () if index is ... else index if isinstance(index, tuple) else (index,)
+        if leading and any(isinstance(k, _NOT_INTEGERS) or getattr(k, "ndim", 0) for k in leading):
+            raise TypeError("beside start, index must be an integer or a tuple of integers")
+        return _dispatch.run(_plan_run, (axis,), target, source, start, *leading)
+    return _assign(target, source, index)
+
+
+def _assign(target: Array, source: Array, index: Any) -> Array:
     if isinstance(target, QuantizedArray):
         return _assign_quantized(target, source, index)
     xp = namespace_of(target)
-    if start is None:
-        index = expand_key(target, index) or index
+    index = expand_key(target, index) or index
     if isinstance(source, np.generic):
         source = source.item()
     if is_number(source):
@@ -106,20 +115,29 @@ def _rank(dtype: str) -> int:
     return next(i for i, kind in enumerate(("bool", "int", "float", "complex")) if kind in dtype)
 
 
-def _run(target: Array, source: Array, index: Any, start: Array | int, axis: int) -> tuple[Any, ...]:
-    """The index of the run."""
+def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *leading: Array | int) -> Call:
+    """A cache takes this path for each token and layer, so it checks once all that it can."""
     namespace_for(target), namespace_for(source)
-    leading = () if index is ... else index if isinstance(index, tuple) else (index,)
-    if any(isinstance(k, slice | list) or k is None or k is ... or getattr(k, "ndim", 0) for k in leading):
-        raise TypeError("beside start, index must be an integer or a tuple of integers")
     shape = tuple(target.shape[len(leading) :])
-    axis, start = normalize_axis(axis, len(shape)), operator.index(start)
+    axis = normalize_axis(axis, len(shape))
     if source.ndim != len(shape):
         raise ValueError(f"a run of shape {tuple(source.shape)} does not fit into shape {shape}")
-    stop = start + source.shape[axis]
-    if start < 0 or stop > shape[axis]:
-        raise IndexError(f"a run from {start} to {stop} is out of range for an axis of size {shape[axis]}")
-    return *map(operator.index, leading), *along(axis, slice(start, stop))
+    before, length, size = (ALL,) * axis, source.shape[axis], shape[axis]
+    direct = type(target) is type(source) is np.ndarray and target.dtype == source.dtype and not leading
+
+    def run(target: Array, source: Array, start: Array | int, *leading: Array | int) -> Array:
+        start = operator.index(start)
+        if not 0 <= start <= size - length:
+            raise IndexError(
+                f"a run from {start} to {start + length} is out of range for an axis of size {size}"
+            )
+        key = (*leading, *before, slice(start, start + length), ...)
+        if direct and target.flags.writeable:
+            target[key] = source
+            return target
+        return _assign(target, source, key)
+
+    return run
 
 
 def _beside(source: Array, target: Array, dtype: str) -> Array:

@@ -19,6 +19,7 @@ from arrayops._arrays import (
     Namespace,
     Shape,
     accumulator,
+    along,
     cast,
     check_indices,
     dtype_name,
@@ -37,6 +38,8 @@ from arrayops._problems import Matmul, View
 from arrayops._quantized import QuantizedArray, namespace_for
 
 PRECISIONS = ("full", "float16", "int8")
+_THIN = 64  # Rows or columns below which BLAS may not block a product.
+_SHORT_SUM = 2048  # Terms that BLAS's few chains of float32 additions sum within the error bound.
 _FEW = 8  # Columns of a result that are too few for the lanes of a vector.
 
 
@@ -282,7 +285,7 @@ def _definition(product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, 
     if isinstance(weight, QuantizedArray):
         result = _by_slabs(cast(x, wide), weight, index, product)
     else:
-        result = xp.matmul(cast(x, wide), cast(_select(weight, index), wide))
+        result = _in_short_sums(cast(x, wide), cast(_select(weight, index), wide))
     if scale is not None:
         result = result * _widen(scale, wide)
     if bias is not None:
@@ -290,6 +293,17 @@ def _definition(product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, 
     if product.activation:
         result = product.activation(ArrayMaths(x, product.dtype), result)
     return cast(xp.asarray(result), product.dtype)
+
+
+def _in_short_sums(a: Array, b: Array) -> Array:
+    """`a @ b`. BLAS cuts the sums of a large product into blocks, but adds a thin one's terms one by one."""
+    k, inner = a.shape[-1], max(0, b.ndim - 2)
+    thin = min(a.ndim, b.ndim) == 1 or min(a.shape[-2], b.shape[-1]) < _THIN
+    step = _SHORT_SUM if thin and _kind(a) == "float32" else k
+    if k <= step:
+        return a @ b
+    parts = [slice(start, min(start + step, k)) for start in range(0, k, step)]
+    return sum(a[..., part] @ b[along(inner, part)] for part in parts)
 
 
 def _select(stack: Array, index: Any) -> Array:
@@ -319,9 +333,9 @@ def _by_slabs(x: Array, q: QuantizedArray, index: Any, product: _Product) -> Arr
         for rows, slab in slabs(q, copies)
     )
     if q._transposed != product.weight_first:
-        result = xp.concat([x @ xp.matrix_transpose(values) for _, values in pieces], axis=-1)
+        result = xp.concat([_in_short_sums(x, xp.matrix_transpose(values)) for _, values in pieces], axis=-1)
     else:
-        result = sum(x[..., rows] @ values for rows, values in pieces)
+        result = sum(_in_short_sums(x[..., rows], values) for rows, values in pieces)
     if vector:
         return result[..., 0, :]
     return xp.matrix_transpose(result) if product.weight_first else result

@@ -190,4 +190,6 @@ def _plan_repack(source: Layout, target: Layout, n: int, *buffers: Array) -> Cal
     outputs = tuple(View.contiguous(shape, "uint8") for shape in shapes)
     if launch := find_kernel(Repack(source, target, n, tuple(map(view_of, buffers)), outputs), buffers[0]):
         return launch if len(outputs) > 1 else lambda *buffers: (launch(*buffers),)
+    if [leaf.record for leaf in source.leaves] == [leaf.record for leaf in target.leaves]:
+        return lambda *buffers: target.tile(source.untile(buffers, n))
     return lambda *buffers: target.write(source.read(buffers, n))

@@ -11,6 +11,8 @@ MATMUL = {
     "float16": {"float64": 1e-3, "float32": 1e-3, "float16": 1e-3, "bfloat16": 8e-3},
     "int8": {"float64": 1e-2, "float32": 1e-2, "float16": 1e-2, "bfloat16": 1.5e-2},
 }
+DENSE = {"float64": 1e-14, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
+ULPS = {"float64": 8, "float32": 4, "float16": 1, "bfloat16": 1}
 
 
 def relative_error(got, want, dtype, *, size=0.0):
@@ -23,6 +25,24 @@ def relative_error(got, want, dtype, *, size=0.0):
 def assert_close(got, want, bound, dtype="float32", *, size=0.0):
     assert tuple(got.shape) == want.shape
     assert relative_error(host(got), want, dtype, size=size) <= bound
+
+
+def assert_dense(got, want, dtype="float32", *, size=0.0):
+    """`got` is infinite or NaN exactly where `want` is in `dtype`, and elsewhere within the bound."""
+    assert tuple(got.shape) == want.shape
+    with np.errstate(over="ignore"):
+        got, rounded = host(got), want.astype(host_dtype(dtype)).astype(np.float64)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    assert relative_error(got[finite], want[finite], dtype, size=size) <= DENSE[dtype]
+
+
+def ulps(got, want, dtype):
+    """Each element's error in units of its last place. What is below float32's normal range may be 0."""
+    info, got = ml_dtypes.finfo(host_dtype(dtype)), host(got)
+    exponent = np.frexp(np.maximum(np.abs(want), float(info.smallest_normal)))[1]
+    flushed = (got == 0) & (np.abs(want) < np.finfo(np.float32).smallest_normal)
+    return np.where(flushed, 0, np.abs(got - want) / np.ldexp(1.0, exponent - 1 - info.nmant))
 
 
 def assert_product(got, x1, x2, *, scale=1.0, bias=0.0, dtype="float32", precision="full"):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import arrayops as ao
+from arrayops_conformance.oracles import ORACLES
 from arrayops_conformance.weights import weight
 
 PAIRED = {
@@ -12,10 +13,14 @@ PAIRED = {
     "matmul-reversed": lambda x, other: ao.matmul(other, x),
     "concat": lambda x, other: ao.concat([x, other]),
     "take": lambda x, other: ao.take(x, other, axis=0),
+    "multiply": lambda x, other: ao.multiply(x, other),
+    "exp_sum": lambda x, other: ao.exp_sum(x, other),
 }
 SINGLE = {
     "quantize": lambda x, other: ao.quantize(other, "q4_0"),
     "dequantize": lambda x, other: ao.dequantize(other),
+    "pack": lambda x, other: ao.pack(other),
+    **{op: lambda x, other, op=op: getattr(ao, op)(other) for op in ORACLES},
     "take-from": lambda x, other: ao.take(other, np.array([0]), axis=0),
     "assign": lambda x, other: ao.assign(x, other),
     "assign-to": lambda x, other: ao.assign(other, x),

@@ -26,13 +26,13 @@ def launched(monkeypatch):
 
 
 @pytest.fixture
-def blockings(monkeypatch):
-    """How each product was cut, so that a change of tuning cannot quietly leave a path untested."""
-    chosen, choose = [], matmul.choose_blocking
+def tilings(monkeypatch):
+    """Each product's tiling, so that a change of tuning cannot quietly leave a path untested."""
+    chosen, choose = [], matmul._tiling
 
     def recording(*args):
         chosen.append(choose(*args))
         return chosen[-1]
 
-    monkeypatch.setattr(matmul, "choose_blocking", recording)
+    monkeypatch.setattr(matmul, "_tiling", recording)
     return chosen

@@ -13,8 +13,8 @@ def kernels():
     yield tiles.from_codes, (plain, weights.exact(plain), 4, 1)
     for scheme in (plain, table, wide):
         yield tiles.from_codes, (scheme, arithmetic.rounded(scheme), 4, 1)
-    yield activations.prepare, ("float16", arithmetic.rounded(plain))
-    yield matmul_frame.finish, ("float16", "bfloat16")
+    yield activations.prepare, ("float16", True, arithmetic.rounded(plain))
+    yield matmul_frame.finish, ("float16", "bfloat16", None)
     yield pool._serve, ()
 
 
