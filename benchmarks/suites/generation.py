@@ -14,7 +14,7 @@ from benchmarks.timing import Result, fastest, settle
 
 Runs = dict[str, list[dict[str, Any]]]  # By contestant, in the form that the example prints.
 
-_EXAMPLE = Path(__file__).parent.parent / "examples" / "generate.py"
+_EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 _PROMPT_TOKENS = 256
 # Any model carries on with a repeated sentence: it never stops early, and the right text is known.
 _SENTENCE = "the old man and his dog walk down to the river every day to look at the water and "

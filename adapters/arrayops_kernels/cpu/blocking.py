@@ -125,13 +125,13 @@ def cut(tiling: Tiling, rows: int, n: int, tasks: int) -> Blocks:
     while strips * ceil_div(rows, block_rows) < tasks and block_rows > 8 * height:
         block_rows = height * ceil_div(block_rows, 2 * height)
     column_blocks = ceil_div(tasks, ceil_div(rows, block_rows))
-    most = min(ceil_div(strips, column_blocks), _TOTALS // (strip_size * block_rows))
+    most = min(strips // column_blocks, _TOTALS // (strip_size * block_rows))
     return Blocks(block_rows, _evenly(strips, most))
 
 
 def threads_and_tasks(shares: int) -> tuple[int, int]:
     threads = max(1, min(get_num_threads(), shares))
-    return threads, 1 if threads == 1 else threads * min(_TASKS_PER_THREAD, shares // threads)
+    return threads, 1 if threads == 1 else threads * min(_TASKS_PER_THREAD, 2 * shares // threads)
 
 
 def _evenly(count: int, most: int) -> int:

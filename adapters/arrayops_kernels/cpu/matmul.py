@@ -151,7 +151,7 @@ def _plan(
         height=height,
         width=tiling.width,
         slab_spans=tiling.slab_chunks * CHUNK // span,
-        ahead_spans=ceil_div(_AHEAD, codes_strides[2])
+        ahead_spans=min(ceil_div(_AHEAD, codes_strides[2]), ceil_div(k, span))
         if problem.layout and tiling.slab_chunks == chunks
         else 0,
         block_rows=blocks.rows,

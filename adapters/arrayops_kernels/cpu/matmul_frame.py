@@ -16,6 +16,7 @@ from arrayops_kernels.cpu.maths import VectorMaths
 from arrayops_kernels.cpu.pool import parallel
 from arrayops_kernels.cpu.program import word
 from arrayops_kernels.cpu.staging import (
+    CACHE_LINE,
     F32,
     I32,
     I64,
@@ -28,6 +29,7 @@ from arrayops_kernels.cpu.staging import (
     load,
     loop,
     minimum,
+    prefetch,
     read,
     select,
     store,
@@ -235,6 +237,7 @@ def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
     top, left = task % row_blocks * plan.block_rows, task // row_blocks * plan.block_strips * plan.width
     rows = minimum(job.rows - top, plan.block_rows)
     columns = minimum(plan.n - left, plan.block_strips * plan.width)
+    _fetch_start(plan, job, left)
     for place in loop(0, ceil_div(columns, plan.width) * plan.width * rows, lanes):
         store((F32 * lanes)(0), workspace, 4 * place)
     slab = Variable(job.scratch + plan.prepared + top * geometry.slab_chunks * plan.record)
@@ -253,6 +256,14 @@ def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
     for row in loop(0, rows):
         block = write(_Block(workspace + 4 * row * plan.width, 4 * rows * plan.width, left, columns))
         call(plan.finish, job.plan, _header(plan, job, top + row), block, job.scale)
+
+
+def _fetch_start(plan: Plan, job: _Job, column: Word) -> None:
+    """What a streaming tile would have asked for before it reached `column`."""
+    for base, table in ((job.scales, plan.scales_strides), (job.codes, plan.codes_strides)):
+        for line in loop(0, plan.ahead_spans * word(table, 2), CACHE_LINE):
+            for tile in loop(column // TILE_ROWS, (column + plan.width) // TILE_ROWS):
+                prefetch(base + tile * word(table, 1), line)
 
 
 def _strip(

@@ -32,6 +32,7 @@ from arrayops_kernels.cpu.staging import (
     minimum,
     prefetch,
     read,
+    select,
     store,
 )
 
@@ -136,17 +137,27 @@ class Packed:
         codes = [strip.codes + t * strip.codes_stride for t in tiles]
         scales = [strip.scales + t * strip.scales_stride for t in tiles]
         for span in loop(0, strip.chunks // (self.scheme.span // CHUNK)):
+            aheads = None, strip.scales_ahead
+            if strip.codes_ahead is not None:  # After a tile's end comes its counterpart in the next strip.
+                past = span * codes_size + strip.codes_ahead >= strip.chunks * strip.chunk_size
+                skipped = select(past, len(tiles) - 1, 0)
+                aheads = (
+                    strip.codes_ahead + skipped * strip.codes_stride,
+                    strip.scales_ahead + skipped * strip.scales_stride,
+                )
             yield from self._span(
-                [a + span * codes_size for a in codes], [a + span * scales_size for a in scales]
+                [a + span * codes_size for a in codes], [a + span * scales_size for a in scales], *aheads
             )
 
-    def _span(self, codes: list[Value], scales: list[Value]) -> Iterator[list[Chunk]]:
+    def _span(
+        self, codes: list[Value], scales: list[Value], codes_ahead: Word, scales_ahead: Word
+    ) -> Iterator[list[Chunk]]:
         scheme, (codes_size, scales_size) = self.scheme, span_sizes(self.scheme)
         chunks, unit = scheme.span // CHUNK, tiled(scheme).leaves[1].unit
         places = [divmod(v * target().lanes, TILE_ROWS) for v in range(self.vectors)]
         for address in scales:
             for line in range(0, scales_size, CACHE_LINE):
-                prefetch(address + self.strip.scales_ahead, line)
+                prefetch(address + scales_ahead, line)
         shared = [name for name, field in scheme.fields.items() if field.columns == scheme.span]
         factors = [
             {name: _field(scheme, name, 0, scales[t] + row * unit) for name in shared} for t, row in places
@@ -155,9 +166,9 @@ class Packed:
         scales_step = (own[0].byte - _pieces(scheme)["scales", 0][0].byte) * TILE_ROWS if own else 0
         for chunk in loop(0, chunks):
             starts = [address + chunk * (codes_size // chunks) for address in codes]
-            for address in starts if self.strip.codes_ahead is not None else ():
+            for address in starts if codes_ahead is not None else ():
                 for line in range(0, codes_size // chunks, CACHE_LINE):
-                    prefetch(address + self.strip.codes_ahead, line)
+                    prefetch(address + codes_ahead, line)
             yield [
                 _PackedChunk(
                     scheme,
