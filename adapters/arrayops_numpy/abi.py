@@ -13,11 +13,17 @@ from arrayops_kernels.cpu.staging import I64, StructT, Value, Word, intrinsic, l
 
 _HEAD = object.__basicsize__  # An object's fields follow its header, which ends with its type.
 _METH_FASTCALL = 0x80
-_NEW_FROM_DESCR = 94  # In NumPy's table of C functions.
+_API = {  # Places in NumPy's table of C functions.
+    "PyArray_NewFromDescr": 94,
+    "PyDataMem_SetHandler": 304,
+    "PyDataMem_GetHandler": 305,
+    "PyDataMem_DefaultHandler": 306,
+}
 
 # Functions point to these until the very end of the interpreter.
-_NAME, FOREVER = ctypes.create_string_buffer(b"arrayops"), Tables()
-ctypes.pythonapi.Py_IncRef(ctypes.py_object((_NAME, FOREVER)))
+_NAME, _HANDLER = ctypes.create_string_buffer(b"arrayops"), ctypes.create_string_buffer(b"mem_handler")
+FOREVER = Tables()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_NAME, _HANDLER, FOREVER)))
 
 
 class ArrayFields(NamedTuple):
@@ -45,7 +51,7 @@ def type_of(obj: Word) -> Value:
 
 
 def python(name: str, *args: Word) -> Value:
-    """Call a function of CPython's whose arguments and result are pointers or sizes."""
+    """Call a function of CPython's or C's whose arguments and result are pointers or sizes."""
     return intrinsic(name, I64, *map(I64, args))
 
 
@@ -58,12 +64,21 @@ _new_function = _api(
 )
 
 
-@cache
-def array_constructor() -> int:
-    """The address of `PyArray_NewFromDescr`."""
-    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    table = _api("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    return int(table(capsule, None)[_NEW_FROM_DESCR])
+_table = _api("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)(
+    np._core._multiarray_umath._ARRAY_API,  # type: ignore[attr-defined]
+    None,
+)
+ARRAY_CONSTRUCTOR: int = _table[_API["PyArray_NewFromDescr"]]
+DEFAULT_HANDLER: object = ctypes.py_object.from_address(_table[_API["PyDataMem_DefaultHandler"]]).value
+get_handler = ctypes.PYFUNCTYPE(ctypes.py_object)(_table[_API["PyDataMem_GetHandler"]])
+set_handler = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(_table[_API["PyDataMem_SetHandler"]])
+
+
+def memory_handler(context: int, malloc: int, calloc: int, realloc: int, free: int) -> object:
+    """A capsule with a `PyDataMem_Handler`, which starts with 127 bytes of name and the version, 1."""
+    head = np.frombuffer(_NAME.value.ljust(127, b"\0") + b"\1", np.int64).tolist()
+    capsule = _api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+    return capsule(FOREVER.add([*head, context, malloc, calloc, realloc, free]), _HANDLER, None)
 
 
 @cache

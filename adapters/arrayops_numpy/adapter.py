@@ -30,12 +30,13 @@ class NumpyAdapter(Adapter["Program"]):
 
     def bind(self, problem: Problem, program: "Program") -> Callable[..., Any]:
         from arrayops_numpy.launcher import Output, launcher
+        from arrayops_numpy.memory import allocator
 
-        self._compiling, aligned = True, isinstance(problem, Repack)
-        outputs = [
-            Output(view, _dtype(view.dtype), partial(_aligned_bytes, view.shape) if aligned else None)
-            for view in problem.outputs
-        ]
+        self._compiling, aligned, outputs = True, isinstance(problem, Repack), []
+        for view in problem.outputs:
+            dtype = _dtype(view.dtype)
+            allocate = partial(_aligned_bytes, view.shape) if aligned else allocator(view, dtype)
+            outputs.append(Output(view, dtype, allocate))
         return launcher(program, problem.inputs, outputs)
 
     def shortcut(self, dispatcher: Dispatcher) -> Callable[..., Any] | None:

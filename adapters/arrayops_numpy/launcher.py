@@ -29,7 +29,7 @@ from arrayops_kernels.cpu.staging import (
     store,
     when,
 )
-from arrayops_numpy.abi import FOREVER, ArrayFields, array_constructor, builtin, fields, own_words, python
+from arrayops_numpy.abi import ARRAY_CONSTRUCTOR, FOREVER, ArrayFields, builtin, fields, own_words, python
 
 _MOST_BUFFERS = 16
 _SMALL_SCRATCH = 1 << 13  # Bytes that any thread's stack can spare.
@@ -94,7 +94,7 @@ def launcher(
         tables.add([_kind(view) for view in inputs]),
         len(outputs),
         tables.add([number for output in described for number in output]),
-        array_constructor(),
+        ARRAY_CONSTRUCTOR,
         id(np.ndarray),
         id(IndexError),
         _SPARE,

@@ -10,12 +10,14 @@ from arrayops_kernels.cpu.fused_frame import Form, Operand, Plan, task
 from arrayops_kernels.cpu.grid import grid_program, threads_for
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import CACHE_LINE, ceil_div
+from arrayops_kernels.cpu.tracing import ELEMENT, Graph
 
-_EDGE = 64  # Columns in the widest unrolled step. Pieces start on multiples of it.
+_EDGE = 128  # Columns in the widest unrolled step. Pieces start on multiples of it.
 _MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float64 totals fill half of L1.
-_LEAST_COLUMNS = 512  # Shorter runs of a line end before the CPU has begun to fetch ahead.
+_LEAST_COLUMNS = 256  # Shorter runs of a line end before the CPU has begun to fetch ahead.
 _MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
 _ROW_COST = 400  # What starting and finishing a line costs, counted as `Graph.cost` is.
+_MEETING = 3  # What an exchange of partial results costs, as a multiple of starting a thread.
 
 
 def _operand(view: View | None, stride: int) -> Operand | None:
@@ -45,8 +47,11 @@ def _build(problem: Fused) -> Program:
         + sum(itemsize(x.dtype) for x in arrays if x and x.step != 0) * (1 + len(graph.passes)) // 4
     )
     cost += 8 * sum(x is not None and x.step is None for x in arrays)
-    threads, brief = threads_for(outer * lines * (columns * cost + _ROW_COST))
-    block_lines, block_columns = _blocks(bool(graph.passes), across, outer, lines, columns, threads)
+    work = outer * lines * (columns * cost + _ROW_COST)
+    threads, brief = threads_for(work)
+    if graph.passes and outer < threads:  # The threads may have to meet after each pass.
+        threads = threads_for(work // (_MEETING * len(graph.passes)))[0]
+    block_lines, block_columns = _blocks(graph, across, outer, lines, columns, threads)
     line_blocks, column_blocks = ceil_div(lines, block_lines), ceil_div(columns, block_columns)
     split = line_blocks > 1 or (across and column_blocks > 1)
     count, reductions = outer * line_blocks * column_blocks, sum(map(len, graph.passes))
@@ -56,6 +61,7 @@ def _build(problem: Fused) -> Program:
         axes_table(tables, kept),
         axes_table(tables, reduced),
         tables.add(lane.strides),
+        tables.add(kept[-1].strides if kept else [0] * len(views)),
         lines,
         columns,
         block_lines,
@@ -72,7 +78,7 @@ def _build(problem: Fused) -> Program:
 
 
 def _blocks(
-    reduces: bool, across: bool, outer: int, lines: int, columns: int, threads: int
+    graph: Graph, across: bool, outer: int, lines: int, columns: int, threads: int
 ) -> tuple[int, int]:
     """The lines and columns of a piece. Rows are split only if there would be too few pieces otherwise."""
 
@@ -80,11 +86,12 @@ def _blocks(
         return int(ceil_div(columns, parts * _EDGE) * _EDGE)
 
     wanted = 1 if threads == 1 else ceil_div(threads if outer % threads == 0 else 4 * threads, outer)
-    if not reduces:
+    if not graph.passes:
         return 1, cut(max(wanted, ceil_div(columns, _MAPPED_COLUMNS)))
     if across:
         return (ceil_div(lines, wanted), cut(1)) if lines >= wanted else (lines, cut(wanted))
-    parts = max(ceil_div(columns, _MOST_COLUMNS), min(threads, wanted, columns // _LEAST_COLUMNS))
+    least = _MOST_COLUMNS if graph.results[0].varies == ELEMENT else _LEAST_COLUMNS  # Writers share an edge.
+    parts = max(ceil_div(columns, _MOST_COLUMNS), min(threads, wanted, columns // least))
     if wanted > 1 and parts >= threads:
         return lines, cut(parts + -parts % threads)
     return ceil_div(lines, ceil_div(wanted, parts)), cut(parts)

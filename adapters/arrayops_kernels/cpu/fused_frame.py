@@ -8,13 +8,11 @@ A piece is a block of lines by a block of columns. Where rows are too few for th
 into several pieces: a pass is then a parallel stage, and the pieces exchange partial results.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from operator import add
 from typing import NamedTuple
 
 from arrayops.extend import Formula, itemsize
@@ -24,19 +22,21 @@ from arrayops_kernels.cpu.grid import Grid, items
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.maths import VectorMaths
 from arrayops_kernels.cpu.program import word
+from arrayops_kernels.cpu.reducers import REDUCERS
 from arrayops_kernels.cpu.staging import (
+    CACHE_LINE,
     F64,
     I64,
-    Type,
     Value,
     Variable,
     Word,
     first_lanes,
     fold,
+    halves,
     load,
     loop,
-    maximum,
     minimum,
+    prefetch,
     select,
     store,
     when,
@@ -44,6 +44,7 @@ from arrayops_kernels.cpu.staging import (
 from arrayops_kernels.cpu.tracing import ELEMENT, ROW, UNIFORM, Graph, Node, evaluate, trace, walk
 
 _UNROLL = 4  # Vectors in flight, which hide the latency of a long formula.
+_LIVE = 4  # Registers that a vector of an element-wise op takes, its share of the constants included.
 _SHORT_SUM = 16  # Terms that are added one by one in the narrow type, before they join a float64.
 _LINES = 8  # Lines that are combined in registers before they meet a total in memory.
 
@@ -78,6 +79,7 @@ class Plan(NamedTuple):
     """Items run over (outer axes, column blocks, line blocks).
 
     Attributes:
+        strides, row_strides: Tables with each array's bytes to the next column, and to the next row.
         pitch: The bytes of a slot, which holds a statistic or a partial result for each column of a piece.
         partials: Where the scratch has a slot for each reduction of each item, if rows are split.
     """
@@ -85,6 +87,7 @@ class Plan(NamedTuple):
     outer: Word
     inner: Word
     strides: Word
+    row_strides: Word
     lines: Word
     columns: Word
     block_lines: Word
@@ -102,28 +105,6 @@ def task(form: Form, job: Value, index: Value, workspace: Value) -> None:
     }
     for item in items(grid, index):
         (_Across if form.across else _Down)(form, grid, item, numbers, workspace).run()
-
-
-def _keeping_nan(choose: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    bits = Type("i", a.type.bits)
-    return (choose(a, b).view(bits) | select(a.unordered(b), bits(-1), 0)).view(a.type * 0)
-
-
-class _Reducer(NamedTuple):
-    combine: Callable[[Value, Value], Value]
-    identity: float
-
-    def total_type(self, real: Type) -> Type:
-        return F64 if self.combine is add else real
-
-
-_REDUCERS = {
-    "sum": _Reducer(add, 0.0),
-    "mean": _Reducer(add, 0.0),
-    "max": _Reducer(partial(_keeping_nan, maximum), -math.inf),
-    "min": _Reducer(partial(_keeping_nan, minimum), math.inf),
-    "peak": _Reducer(maximum, -math.inf),
-}
 
 
 class _Spot(NamedTuple):
@@ -174,6 +155,13 @@ class _Piece(ABC):
         """A statistic that is ready, for these columns."""
 
     def run(self) -> None:
+        """Of a row's pieces, only the first has anything to do at the end of a plain reduction."""
+        plain = self.form.split and all(node.varies == ROW for node in self.graph.results)
+        needed = (self.grid.stage < len(self.graph.passes)) | (self.item % self.siblings == 0)
+        with when(needed) if plain else nullcontext():
+            self._run_passes()
+
+    def _run_passes(self) -> None:
         split, passes = self.form.split, self.graph.passes
         for stage, reductions in enumerate(passes):
             with when(self.grid.stage >= stage) if split else nullcontext():
@@ -262,7 +250,7 @@ class _Piece(ABC):
         first = self.item - self.item % self.siblings
         count = self.plan.lines * self.plan.columns if self.form.across else self.plan.lines
         for node in reductions:
-            reducer = _REDUCERS[node.name]
+            reducer = REDUCERS[node.name]
             type = reducer.total_type(self.real)
             for spot in self.statistic_spots():
                 total = Variable(load(type * spot.lanes, self.partial(node, first), spot.column * type.size))
@@ -276,7 +264,7 @@ class _Piece(ABC):
     def _write_elements(self, i: int, node: Node) -> None:
         for line in loop(self.top, self.bottom):
             runs = self.runs(line)
-            for spot in self.spots(_UNROLL):
+            for spot in self.spots(_UNROLL if self.graph.passes else target().registers // _LIVE):
                 runs[i].store(spot.column, self.values([node], runs, spot, last=True)[0], whole=spot.whole)
 
     def _write_statistic(self, i: int, node: Node) -> None:
@@ -296,18 +284,21 @@ class _Across(_Piece):
         return (self.real * spot.lanes)(load(self.real, self.slot(node)))
 
     def reduce(self, reductions: Sequence[Node]) -> None:
-        reducers, terms = [_REDUCERS[node.name] for node in reductions], [node.args[0] for node in reductions]
+        reducers, terms = [REDUCERS[node.name] for node in reductions], [node.args[0] for node in reductions]
         totals = [Variable((r.total_type(self.real) * self.lanes)(r.identity)) for r in reducers]
         wide = _UNROLL * self.lanes
         for line in loop(self.top, self.bottom):
             runs = self.runs(line)
             for left in loop(0, self.columns, _SHORT_SUM * wide):
                 right = minimum(left + _SHORT_SUM * wide, self.columns)
-                sums = [Variable((self.real * wide)(r.identity)) for r in reducers]
+                sums = [Variable((self.real * (wide // 2))(r.identity)) for r in reducers]
                 for column in loop(left, right & -wide, wide):
-                    values = self.values(terms, runs, _Spot(column, wide, whole=True))
+                    spot = _Spot(column, wide, whole=True)
+                    if len(self.graph.passes) > 1 and reductions is self.graph.passes[-1]:
+                        self._fetch_next_row(runs, spot)
+                    values = self.values(terms, runs, spot)
                     for reducer, so_far, value in zip(reducers, sums, values, strict=True):
-                        so_far.value = reducer.combine(so_far.value, value)
+                        so_far.value = reducer.combine(so_far.value, *halves(value))
                 sums = [
                     Variable(fold(r.combine, s.value, self.lanes))
                     for r, s in zip(reducers, sums, strict=True)
@@ -318,9 +309,16 @@ class _Across(_Piece):
                     for reducer, so_far, value in zip(reducers, sums, values, strict=True):
                         so_far.value = reducer.combine(so_far.value, select(inside, value, reducer.identity))
                 for reducer, total, so_far in zip(reducers, totals, sums, strict=True):
-                    total.value = reducer.combine(total.value, so_far.value.astype(total.value.type * 0))
+                    total.value = reducer.combine(total.value, so_far.value)
         for node, reducer, total in zip(reductions, reducers, totals, strict=True):
             store(fold(reducer.combine, total.value), self.partial(node))
+
+    def _fetch_next_row(self, runs: list[Run], spot: _Spot) -> None:
+        """Later passes read from the cache, and would leave memory idle."""
+        for i, (x, run) in enumerate(zip(self.form.arrays, runs, strict=True)):
+            for line in range(0, spot.lanes * run.stride, CACHE_LINE) if x and x.step == 1 else ():
+                address = run.address + word(self.plan.row_strides, i) + spot.column * run.stride
+                prefetch(address, line, locality=2)
 
 
 class _Down(_Piece):
@@ -334,7 +332,7 @@ class _Down(_Piece):
         return load(self.real * spot.lanes, self.slot(node), spot.column * self.real.size)
 
     def reduce(self, reductions: Sequence[Node]) -> None:
-        reducers, terms = [_REDUCERS[node.name] for node in reductions], [node.args[0] for node in reductions]
+        reducers, terms = [REDUCERS[node.name] for node in reductions], [node.args[0] for node in reductions]
         slots, types = (
             [self.partial(node) for node in reductions],
             [r.total_type(self.real) for r in reducers],
@@ -350,12 +348,6 @@ class _Down(_Piece):
                 for spot in self.spots(1):
                     by_term = zip(*(self.values(terms, runs, spot) for runs in lines), strict=True)
                     for reducer, slot, type, values in zip(reducers, slots, types, by_term, strict=True):
-                        value = _pairwise(reducer.combine, values).astype(type)
-                        place = spot.column * type.size
-                        store(reducer.combine(load(value.type, slot, place), value), slot, place)
-
-
-def _pairwise(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
-    if len(values) == 1:
-        return values[0]
-    return combine(_pairwise(combine, values[::2]), _pairwise(combine, values[1::2]))
+                        # Given the chance, LLVM chooses among float16 bits and widens each winner again.
+                        place, held = spot.column * type.size, map(target().hold, values)
+                        store(reducer.combine(load(type * spot.lanes, slot, place), *held), slot, place)

@@ -123,9 +123,9 @@ class Value:
     def __getitem__(self, lane: "Value | int") -> "Value":
         return Value(BUILDER.get().extract_element(self.ir, I32(lane).ir), self.type * 0)
 
-    def unordered(self, other: "Value") -> "Value":
-        """Whether either is NaN."""
-        return Value(BUILDER.get().fcmp_unordered("uno", self.ir, other.ir), BOOL * self.type.lanes)
+    def ordered(self, other: "Value") -> "Value":
+        """Whether neither is NaN."""
+        return Value(BUILDER.get().fcmp_ordered("ord", self.ir, other.ir), BOOL * self.type.lanes)
 
     def astype(self, scalar: Type) -> "Value":
         """Each lane's value in another type. Reals become integers by truncation."""
@@ -191,10 +191,15 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return (I32 * lanes)(range(lanes)) < maximum(minimum(count, lanes), 0).astype(I32)
 
 
+def halves(x: Value) -> tuple[Value, Value]:
+    n = x.type.lanes
+    return x.shuffle(range(n // 2)), x.shuffle(range(n // 2, n))
+
+
 def fold(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:
     """Combine the halves of a vector until `lanes` are left."""
-    while (n := x.type.lanes) > lanes:
-        x = combine(x.shuffle(range(n // 2)), x.shuffle(range(n // 2, n)))
+    while x.type.lanes > lanes:
+        x = combine(*halves(x))
     return x
 
 
