@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -55,24 +55,36 @@ def copies(nbytes: int) -> int:
 @cache
 def byte_times(threads: int) -> dict[int, Result]:
     """Seconds for a byte from memory, by the number of streams that each thread reads."""
+    results = race([_reader(1, threads, n)._replace(name=str(n)) for n in _STREAMS], 3)
+    assert not any(result.fault for result in results), results
+    return dict(zip(_STREAMS, results, strict=True))
+
+
+def reader(nbytes: int, threads: int) -> Contestant:
+    """A rival that only reads `nbytes` from memory. It joins each race, since shared machines vary."""
+    times = byte_times(threads)
+    return _reader(nbytes, threads, min(times, key=lambda streams: times[streams].seconds))
+
+
+def reading_seconds(nbytes: int, threads: int) -> float:
+    return nbytes * min(result.seconds for result in byte_times(threads).values())
+
+
+def _reader(nbytes: int, threads: int, streams: int) -> Contestant:
+    data, pool = _memory(threads)
+
+    def read() -> np.ndarray:
+        return np.sum([*pool.map(_summer(streams), data.reshape(threads, streams, -1))], keepdims=True)
+
+    expected = Expected((np.array([data.size], np.float64),), "int64", relative(0))
+    return Contestant("read bandwidth", read, expected, ours=True, calls=data.nbytes / nbytes)
+
+
+@cache
+def _memory(threads: int) -> tuple[np.ndarray, ThreadPoolExecutor]:
     # An odd count of cache lines keeps the streams out of each other's cache sets.
     lines = max(8 * cache_bytes(), 1 << 30) // (64 * threads * max(_STREAMS)) | 1
-    data = np.ones((threads, max(_STREAMS) * lines * 8), np.int64)
-    with ThreadPoolExecutor(threads) as pool:
-
-        def read(streams: int) -> np.ndarray:
-            return np.sum([*pool.map(_summer(streams), data.reshape(threads, streams, -1))], keepdims=True)
-
-        expected = Expected((np.array([data.size], np.float64),), "int64", relative(0))
-        results = race([Contestant(str(n), partial(read, n), expected, ours=True) for n in _STREAMS], 3)
-    assert not any(result.fault for result in results), results
-    return {n: r._replace(seconds=r.seconds / data.nbytes) for n, r in zip(_STREAMS, results, strict=True)}
-
-
-def reading(nbytes: int, threads: int) -> Result:
-    """A rival that only reads `nbytes` from memory."""
-    best = min(byte_times(threads).values(), key=lambda result: result.seconds)
-    return Result("read bandwidth", nbytes * best.seconds, crowded=best.crowded)
+    return np.ones((threads, max(_STREAMS) * lines * 8), np.int64), ThreadPoolExecutor(threads)
 
 
 @cache

@@ -30,7 +30,7 @@ class Contestant(NamedTuple):
     run: Callable[[], Any]
     expected: Expected
     ours: bool = False
-    calls: int = 1
+    calls: float = 1
     read: Callable[[Any], Any] = lambda output: output
 
     def fault(self) -> str | None:

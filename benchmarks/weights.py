@@ -112,4 +112,4 @@ class Weight:
         """The least time that a target may ask for. It counts the file's bytes, not those of our layout."""
         if rows > machine.STREAMED_ROWS:
             return 0.0
-        return machine.reading(self.blocks.nbytes, threads).seconds / machine.BANDWIDTH_SHARE
+        return machine.reading_seconds(self.blocks.nbytes, threads) / machine.BANDWIDTH_SHARE

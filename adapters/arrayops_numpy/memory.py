@@ -19,6 +19,7 @@ import numpy as np
 from arrayops.extend import View
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.staging import (
+    CACHE_LINE,
     I32,
     I64,
     Value,
@@ -87,7 +88,9 @@ def _handler() -> object:
         ctypes.memset(shelf.sweeping, 0, 8)
 
     os.register_at_fork(after_in_child=reset)
-    return abi.memory_handler(context, *map(compiled, (_malloc, _calloc, _realloc, _free)))
+    return abi.memory_handler(
+        context, compiled(_malloc), compiled(_calloc), compiled(_realloc), compiled(_free)
+    )
 
 
 def _release(block: Value) -> None:
@@ -112,7 +115,7 @@ def _malloc(context: Value, size: Value) -> Value:
                 leave(block)
             _swap_and_free(slot, block)
     _clear(context)
-    block = python("malloc", size)
+    block = python("aligned_alloc", CACHE_LINE, size + CACHE_LINE - 1 & -CACHE_LINE)
     with when((block != 0) & (shelf.huge_pages != 0)):
         first = block & -mmap.PAGESIZE
         intrinsic("madvise", I32, first, block + size - first, I32(getattr(mmap, "MADV_HUGEPAGE", 0)))

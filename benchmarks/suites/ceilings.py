@@ -12,7 +12,8 @@ _SIDE = 2048  # Large enough for BLAS to reach its peak.
 def run(options: Options, report: Report) -> None:
     say("## Ceilings")
     heading(["ceiling", "rate", "how"])
-    best, times = machine.reading(1, options.threads), machine.byte_times(options.threads)
+    times = machine.byte_times(options.threads)
+    best = min(times.values(), key=lambda result: result.seconds)
     variants = ", ".join(f"{streams}: {_rate(1, result, 'GB/s')}" for streams, result in times.items())
     row(["read bandwidth", _rate(1, best, "GB/s"), f"the best by streams a thread ({variants})"])
     a, b = normal((2, _SIDE, _SIDE))

@@ -23,11 +23,9 @@ def run(options: Options, report: Report) -> None:
     say("Every call allocates its result, and finds its operands already in its own library's arrays.")
     peers = _peers(options)
     ops = [op for op in options.ops or OPS if op in OPS]
-    if missing := [op for op in ops if not hasattr(ao, op)]:
-        say(f"Skipped, because arrayops lacks them: {', '.join(missing)}.")
     shapes = [*(options.shapes or _SHAPES), *([_HUGE] if options.huge else [])]
     table = Table(report, ["op", "dtype", "shape", "axis"])
-    for shape, dtype, op in product(shapes, options.dtypes, [op for op in ops if op not in missing]):
+    for shape, dtype, op in product(shapes, options.dtypes, ops):
         for axis in (-1, 0) if op in ALONG_AN_AXIS and len(shape) > 1 else (-1,):
             case = make_case(op, shape, dtype, axis)
             contestants = [_ours(case), *filter(None, (peer(case) for peer in peers))]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -27,9 +26,6 @@ def run(options: Options, report: Report) -> None:
         f"from memory. The float32 target allows {_CALL * 1e6:g} µs for the call."
     )
     kinds = [kind for kind in options.ops or PRODUCTS if kind in PRODUCTS]
-    if "pack" in kinds and not hasattr(ao, "pack"):
-        say("Skipped pack, because arrayops lacks it.")
-        kinds.remove("pack")
     torch = bool({"attention", "int8"} & {*kinds}) and racing(options, "torch")
     table = Table(report, ["product", "right operand", "rows", "order"])
     for kind in kinds:
@@ -55,9 +51,10 @@ def _float16(shape: Shape, order: str, options: Options, table: Table) -> None:
         expected = checks.product(x, wide, "float16")
         contestant = arrayops_product("arrayops", x, in_turn(weights, rows), expected)
         if rows <= machine.STREAMED_ROWS:
-            (ours,) = race([contestant], options.passes)
-            target = machine.BANDWIDTH_SHARE if rows == 1 else None
-            table.add(labels, ours, machine.reading(weights[0].nbytes, options.threads), target)
+            ours, limit = race(
+                [contestant, machine.reader(weights[0].nbytes, options.threads)], options.passes
+            )
+            table.add(labels, ours, limit, machine.BANDWIDTH_SHARE if rows == 1 else None)
         else:
             ours, blas = race([contestant, _blas(x, wide, expected)], options.passes)
             table.add(labels, ours, blas, 0.9)
@@ -76,9 +73,8 @@ def _float32(shape: Shape, order: str, options: Options, table: Table) -> None:
 
 def _packed(shape: Shape, options: Options, table: Table) -> None:
     """Packing chooses a layout, so NumPy gets the better of its two as well."""
-    library: Any = ao
     plain = {order: _copies(normal(shape, seed=0), order) for order in _ORDERS}
-    packed = [library.pack(weight) for weight in plain["(K, N)"]]
+    packed = [ao.pack(weight) for weight in plain["(K, N)"]]
     for rows in options.rows or (2, 4, 8, 16, 32):
         x = normal((rows, shape[1]))
         expected = checks.product(x, plain["(K, N)"][0], "float32")

@@ -60,12 +60,11 @@ def _race_weight(
                 peer = onnx_peer.contestant(x) if onnx_peer else None
             else:
                 peer = numpy_product("NumPy float32", x, [weight.dense], ours.expected)
-            result, *rivals = race([ours, peer] if peer else [ours], options.passes)
+            limit = machine.reader(weight.blocks.nbytes, threads) if rows == 1 else None
+            result, *rivals = race([c for c in (ours, limit, peer) if c], options.passes)
             labels, target = [format, dimensions(shape), rows, precision], _target(format, rows, precision)
-            if rows == 1:
-                table.add(labels, result, machine.reading(weight.blocks.nbytes, threads), target, rivals)
-            else:
-                table.add(labels, result, next(iter(rivals), None), target, floor=weight.floor(rows, threads))
+            floor = 0.0 if limit else weight.floor(rows, threads)
+            table.add(labels, result, next(iter(rivals), None), target, rivals, floor=floor)
 
 
 def _target(format: str, rows: int, precision: str) -> float | None:

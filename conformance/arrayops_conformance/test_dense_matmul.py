@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_an_infinite_weight_spoils_only_its_column(xp, m):
             assert_same(ao.matmul(array(xp, np.ones((m, 37)), "float32"), right), want)
 
 
-@pytest.mark.parametrize(("left", "right"), [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8")])
+@pytest.mark.parametrize(("left", "right"), list(product(["int8", "uint8"], repeat=2)))
 @pytest.mark.parametrize(("k", "n"), [(1, 1), (33, 17), (4100, 70)])
 def test_bytes_multiply_exactly(xp, rng, k, n, left, right):
     def extremes(shape, dtype):
@@ -82,6 +83,8 @@ def test_bytes_multiply_exactly(xp, rng, k, n, left, right):
             got = ao.matmul(x, w, dtype=xp.int32)
             assert got.dtype == xp.int32
             assert_same(got, host(x) @ host(w))
+        wrapped = (host(x) @ host(w)).astype(np.int64).astype(np.result_type(left, right))
+        assert_same(ao.matmul(x, w), wrapped)
 
 
 ACTIVATIONS = [

@@ -1,5 +1,6 @@
 """Turn a row of activations into the records that an arithmetic reads."""
 
+from collections.abc import Iterator
 from operator import add
 from typing import NamedTuple
 
@@ -43,24 +44,38 @@ class Geometry(NamedTuple):
 def prepare(
     dtype: str, contiguous: bool, arithmetic: Arithmetic, geometry: Value, source: Value, target: Value
 ) -> Value:
-    """Returns the bits of the float32 by which the row's totals must be multiplied."""
+    """Returns the bits of the float32 factor for the row's totals, or the term to add to whole ones."""
     shape = read(Geometry, geometry)
     row = Run(dtype, source, itemsize(dtype) if contiguous else shape.stride, shape.k)
-    exponent = I32(0) if arithmetic.kind == "values" else _normalising_exponent(row)
-    normal, peak, slab = (exponent + 127 << 23).view(F32), Variable(F32(1.0)), Variable(target)
-    for first in loop(0, shape.chunks, shape.slab_chunks):
-        for chunk in loop(first, minimum(first + shape.slab_chunks, shape.chunks)):
-            x, record = row.load(chunk * CHUNK, CHUNK) * normal, slab.value + (chunk - first) * shape.pitch
-            if arithmetic.integer:
-                x = _round(arithmetic, x, peak, record)
-            elif arithmetic.places:
-                store(x * x.type([2.0**-place for place in arithmetic.places]), record)
-            else:
-                store(x, record)
-            _store_sums(arithmetic, x, record)
-        slab.value = slab.value + shape.slab_size
+    if arithmetic.whole:
+        total = Variable((I32 * CHUNK)(0))
+        for column, record in _records(shape, target):
+            x = row.load(column, CHUNK, I32)
+            store(x.astype(arithmetic.element), record)
+            total.value = total.value + x
+        return (fold(add, total.value)[0] * -arithmetic.centre).astype(I64)
+    exponent = _normalising_exponent(row) if arithmetic.scaled else I32(0)
+    normal, peak = (exponent + 127 << 23).view(F32), Variable(F32(1.0))
+    for column, record in _records(shape, target):
+        x = row.load(column, CHUNK) * normal
+        if arithmetic.integer:
+            x = _round(arithmetic, x, peak, record)
+        elif arithmetic.places:
+            store(x * x.type([2.0**-place for place in arithmetic.places]), record)
+        else:
+            store(x, record)
+        _store_sums(arithmetic, x, record)
     factor = (127 - exponent << 23).view(F32)
     return (factor * (peak.value / 127.0) if arithmetic.integer else factor).view(U32).astype(I64)
+
+
+def _records(shape: Geometry, target: Value) -> Iterator[tuple[Value, Value]]:
+    """A loop over each chunk's first column and the address of its record."""
+    slab = Variable(target)
+    for first in loop(0, shape.chunks, shape.slab_chunks):
+        for chunk in loop(first, minimum(first + shape.slab_chunks, shape.chunks)):
+            yield chunk * CHUNK, slab.value + (chunk - first) * shape.pitch
+        slab.value = slab.value + shape.slab_size
 
 
 def _normalising_exponent(row: Run) -> Value:

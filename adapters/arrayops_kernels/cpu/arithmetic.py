@@ -12,7 +12,7 @@ from functools import cache, cached_property
 
 from arrayops.extend import CHUNK, Scheme
 from arrayops_kernels.cpu.isa import target
-from arrayops_kernels.cpu.staging import F32, I16, I32, Value, fma
+from arrayops_kernels.cpu.staging import F32, I8, I16, I32, Type, Value, fma
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Arithmetic:
             themselves, so their sum starts from `-centre * sum(x)`.
         offset: Whether each group also needs `sum(x)`.
         places: If given, each column's level arrives multiplied by `2 ** place`, and `x` makes up for it.
-        whole: The values are bytes, so that float32 sums of 256 products are exact, and totals are int32.
+        whole: Both operands are bytes, with no scales, and totals are int32.
     """
 
     kind: str
@@ -40,6 +40,11 @@ class Arithmetic:
     @property
     def integer(self) -> bool:
         return self.kind not in ("values", "levels")
+
+    @property
+    def scaled(self) -> bool:
+        """Whether each group's sum must be multiplied by a scale."""
+        return self.kind != "values" and not self.whole
 
     @property
     def columns(self) -> int:
@@ -59,6 +64,8 @@ class Arithmetic:
     @cached_property
     def extras(self) -> dict[tuple[str, int], int]:
         """What follows the words in a row's record for a chunk: each one's byte, by name and group."""
+        if self.whole:
+            return {}
         names = ["start"] * (self.kind in ("unsigned", "narrow", "halves") and self.centre != 0)
         keys = [(name, group) for name in names + ["sum"] * self.offset for group in range(self.groups)]
         return {key: 4 * (self.words + i) for i, key in enumerate(keys + [("ratio", 0)] * self.integer)}
@@ -67,6 +74,11 @@ class Arithmetic:
     def record(self) -> int:
         """Its size."""
         return 4 * (self.words + len(self.extras))
+
+    @property
+    def element(self) -> Type:
+        """Of a word."""
+        return {1: F32, 2: I16, 4: I8}[self.columns]
 
     def accumulate(self, sums: Value | None, weights: Value, x: Value) -> Value:
         """Add one word's products. All three are vectors of words."""
@@ -84,7 +96,15 @@ class Arithmetic:
 
 
 VALUES = Arithmetic("values")
-WHOLE_VALUES = Arithmetic("values", whole=True)
+
+
+def whole(x_dtype: str, weight_dtype: str) -> Arithmetic:
+    """For bytes. Weights move by `centre` into the range that a dot product of bytes takes."""
+    kind = target().byte_dot
+    if x_dtype != "int8" or kind not in ("signed", "unsigned"):
+        return Arithmetic("halves", whole=True)
+    centre = {("unsigned", "int8"): 128, ("signed", "uint8"): -128}.get((kind, weight_dtype), 0)
+    return Arithmetic(kind, centre=centre, whole=True)
 
 
 @cache

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from arrayops.extend import CHUNK, TILE_ROWS, Scheme, View, get_num_threads, itemsize
-from arrayops_kernels.cpu.arithmetic import VALUES, WHOLE_VALUES, Arithmetic, rounded
+from arrayops_kernels.cpu.arithmetic import VALUES, Arithmetic, rounded
 from arrayops_kernels.cpu.floats import ABREAST, across_channels, along_channels, copy_panel
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import ceil_div
@@ -63,7 +63,7 @@ def _slab(chunks: int, chunk_size: int, span_chunks: int = 1) -> int:
 
 def _panel(arithmetic: Arithmetic, chunks: int, span_chunks: int = 1) -> tuple[PanelShape, Tiling]:
     vectors, height = _registers()
-    if arithmetic.integer and target().registers == 16:  # Scaling needs registers too.
+    if arithmetic.scaled and target().registers == 16:  # Scaling needs registers too.
         height = min(height, 4)
     shape = PanelShape(arithmetic, vectors)
     slab, width = _slab(chunks, shape.chunk_size, span_chunks), vectors * target().lanes
@@ -95,20 +95,20 @@ def tile_packed(dtype: str, rows: int, chunks: int) -> Tiling:
     return Tiling(VALUES, (from_floats, dtype, vectors, turns), height, width, slab)
 
 
-def tile_dense(weight: View, whole: bool, rows: int, chunks: int, threads: int) -> Tiling:
-    """`whole` asks for totals that are exact integers."""
+def tile_dense(weight: View, arithmetic: Arithmetic, rows: int, chunks: int, threads: int) -> Tiling:
     dtype, n, (to_channel, to_column) = weight.dtype, weight.shape[-2], weight.strides[-2:]
     by_channel, by_column = to_column == itemsize(dtype), to_channel == itemsize(dtype)
     tallest = (target().registers - 1) // (ABREAST + 1)
-    if rows <= 3 * tallest and not whole and (by_channel or by_column):
+    if rows <= 3 * tallest and not arithmetic.whole and (by_channel or by_column):
         height = _evenly(rows, tallest)
         if by_channel:
             return Tiling(VALUES, (along_channels, dtype), height, TILE_ROWS, chunks)
         step = max(TILE_ROWS, ABREAST * target().lanes)
         strips = threads * ceil_div(n * height, _WIDE_STRIP * threads)
         width = step * ceil_div(n, step * strips)
-        return Tiling(VALUES, (across_channels, dtype), height, width, chunks, panel_size=4 * height * width)
-    shape, tiling = _panel(WHOLE_VALUES if whole else VALUES, chunks)
+        slab = chunks if rows == height else _evenly(chunks, _SLAB // (CHUNK * width * itemsize(dtype)))
+        return Tiling(VALUES, (across_channels, dtype), height, width, slab, panel_size=4 * height * width)
+    shape, tiling = _panel(arithmetic, chunks)
     return tiling._replace(decode=(copy_panel, dtype, shape, by_channel))
 
 

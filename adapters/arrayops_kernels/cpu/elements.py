@@ -23,6 +23,7 @@ from arrayops_kernels.cpu.staging import (
     stack,
     store,
     store_first,
+    store_past_cache,
     vector,
 )
 
@@ -100,6 +101,10 @@ class Run:
             store(bits, spilled)
             for i in loop(0, minimum(left, lanes)):
                 store(load(type, spilled, i * type.size), address, i * self.stride)
+
+    def stream(self, first: Word, x: Value) -> None:
+        """Write whole cache lines of adjacent elements, without reading them first."""
+        store_past_cache(narrow(x, self.dtype), self.address + first * self.stride)
 
 
 def _cases(condition: Value | bool) -> Iterable[bool]:

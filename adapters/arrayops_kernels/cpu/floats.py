@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
-from operator import add
+from operator import add, or_
 
 from arrayops.extend import CHUNK, TILE_ROWS, itemsize
 from arrayops_kernels.cpu.arithmetic import VALUES
@@ -13,9 +14,12 @@ from arrayops_kernels.cpu.staging import (
     CACHE_LINE,
     F32,
     I64,
+    U32,
+    Type,
     Value,
     Variable,
     branches,
+    ceil_div,
     fma,
     fold,
     load,
@@ -82,29 +86,46 @@ def copy_panel(dtype: str, shape: PanelShape, by_channel: bool, strip_address: V
     """Fill a panel from a dense weight. `by_channel` says that each channel's columns are adjacent."""
     strip, lanes, size = read(Strip, strip_address), target().lanes, itemsize(dtype)
     (to_channel, to_column), pitch = _strides(strip), shape.place(1, 0)
-    columns = minimum(strip.columns, strip.chunks * CHUNK)
-    turned = columns & -4 if by_channel else I64(0)
+    arithmetic, columns = shape.arithmetic, _columns(strip)
+    each, element, width = arithmetic.columns, arithmetic.element, shape.vectors * lanes
+    flips = 0x80808080 if arithmetic.centre else 0
+    turned = columns // (4 * each) * 4 if by_channel else I64(0)  # Steps.
     for v in range(shape.vectors) if by_channel else ():
         channels = [minimum(strip.channels - 1, v * lanes + i) for i in range(lanes)]
         sources = [strip.codes + channel * to_channel for channel in channels]
-        for column in loop(0, turned, 4):
-            with when(column * size % CACHE_LINE == 0):
+        for step in loop(0, turned, 4):
+            with when(step * each * size % CACHE_LINE == 0):
                 for source in sources:
-                    prefetch(source + strip.codes_ahead, column * size, locality=2)
-            quads = [load(stored(dtype) * 4, source, column * size) for source in sources]
-            for i, values in enumerate(_transpose([widen(_join(quads[i::4]), dtype) for i in range(4)])):
-                store(values, strip.panel, column * pitch + shape.place(i, v))
-    width = shape.vectors * lanes
+                    prefetch(source + strip.codes_ahead, step * each * size, locality=2)
+            quads = [load(stored(dtype) * (4 * each), source, step * each * size) for source in sources]
+            words = [widen(_join(quads[i::4]), dtype, element).view(U32) ^ flips for i in range(4)]
+            for i, values in enumerate(_transpose(words)):
+                store(values, strip.panel, step * pitch + shape.place(i, v))
+    steps = ceil_div(columns, each)
     for whole in branches((to_channel == size) & (strip.channels >= width)):
-        for column in loop(turned, columns):
-            run = Run(dtype, strip.codes + column * to_column, size if whole else to_channel, strip.channels)
-            for line in range(0, width * size, CACHE_LINE):
-                prefetch(run.address + strip.codes_ahead, line + CACHE_LINE - 1, locality=2)
+        for step in loop(turned, steps):
+            # Where a word reaches past the last column, it repeats that one, which then meets zeros.
+            starts = [strip.codes + minimum(step * each + i, columns - 1) * to_column for i in range(each)]
+            runs = [Run(dtype, start, size if whole else to_channel, strip.channels) for start in starts]
+            for start, line in product(starts, range(0, width * size, CACHE_LINE)):
+                prefetch(start + strip.codes_ahead, line + CACHE_LINE - 1, locality=2)
             for first in range(0, width, lanes) if whole else loop(0, width, lanes):
-                values = run.load(first if whole else minimum(strip.channels - 1, first), lanes, whole=whole)
-                store(values, strip.panel, column * pitch + 4 * first)
-    for place in loop(columns * pitch, strip.chunks * shape.chunk_size, 4 * lanes):
+                channel = first if whole else minimum(strip.channels - 1, first)
+                parts = [run.load(channel, lanes, element, whole=whole) for run in runs]
+                store(_interleave(parts) ^ flips, strip.panel, step * pitch + 4 * first)
+    for place in loop(steps * pitch, strip.chunks * shape.chunk_size, 4 * lanes):
         store((F32 * lanes)(0), strip.panel, place)
+
+
+def _columns(strip: Strip) -> Value:
+    """Those that the weight has in this slab."""
+    return minimum(strip.columns, strip.chunks * CHUNK)
+
+
+def _interleave(parts: Sequence[Value]) -> Value:
+    """Words that hold a lane of each part."""
+    bits = parts[0].type.bits
+    return reduce(or_, (part.view(Type("u", bits)).astype(U32) << bits * i for i, part in enumerate(parts)))
 
 
 def _join(parts: Sequence[Value]) -> Value:
@@ -178,11 +199,11 @@ def across_channels(
     """
     strip, isa, size = read(Strip, strip_address), target(), itemsize(dtype)
     lanes, to_column, channels = isa.lanes, _strides(strip)[1], minimum(strip.channels, strip.width)
-    wide, vector = ABREAST * lanes, F32 * lanes
-    for left in loop(0, strip.columns, _SHORT_SUM):
+    wide, vector, columns = ABREAST * lanes, F32 * lanes, _columns(strip)
+    for left in loop(0, columns, _SHORT_SUM):
         for place in loop(0, rows * strip.width, lanes):
             store(vector(0), strip.panel, 4 * place)
-        for top in loop(left, minimum(left + _SHORT_SUM, strip.columns), _DEPTH):
+        for top in loop(left, minimum(left + _SHORT_SUM, columns), _DEPTH):
             record = x + top // CHUNK * pitch + top % CHUNK * 4
             for start, stop, count in ((0, channels & -wide, ABREAST), (channels & -wide, channels, 1)):
                 for first in loop(start, stop, count * lanes):
@@ -194,7 +215,7 @@ def across_channels(
                     sums = {
                         cell: Variable(load(vector, strip.panel, place)) for cell, place in places.items()
                     }
-                    for i in loop(0, minimum(strip.columns - top, _DEPTH)):
+                    for i in loop(0, minimum(columns - top, _DEPTH)):
                         run = Run(dtype, strip.codes + (top + i) * to_column, size, channels)
                         for line in range(0, count * lanes * size, CACHE_LINE):
                             prefetch(run.address + _DEPTH * to_column + first * size, line, locality=2)

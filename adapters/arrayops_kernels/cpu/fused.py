@@ -16,6 +16,7 @@ _EDGE = 128  # Columns in the widest unrolled step. Pieces start on multiples of
 _MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float64 totals fill half of L1.
 _LEAST_COLUMNS = 256  # Shorter runs of a line end before the CPU has begun to fetch ahead.
 _MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
+_UNCACHED = 32 << 20  # Bytes of a result that would leave the last-level cache before anything reads it.
 _ROW_COST = 400  # What starting and finishing a line costs, counted as `Graph.cost` is.
 _MEETING = 3  # What an exchange of partial results costs, as a multiple of starting a thread.
 
@@ -34,9 +35,7 @@ def _build(problem: Fused) -> Program:
     reduced = merged_axes(shape, strides, problem.axes)
     lane, across = take_lane_axis(kept, reduced, len(views))
     arrays = tuple(_operand(view, stride) for view, stride in zip(views, lane.strides, strict=True))
-    form = Form(
-        problem.formula, problem.accumulator, problem.dtype, arrays, len(problem.results), across, False
-    )
+    form = Form(problem.formula, problem.accumulator, problem.dtype, arrays, len(problem.results), across)
     graph, columns, (outer, lines) = (
         form.graph,
         lane.extent,
@@ -71,7 +70,9 @@ def _build(problem: Fused) -> Program:
         pitch,
         scratch.reserve(count * reductions * pitch if split else 0),
     )
-    code = compiled(task, replace(form, split=split))
+    size = itemsize(problem.results[0].dtype)
+    streamed = not graph.passes and lane.strides[-1] == size and prod(shape) * size >= _UNCACHED
+    code = compiled(task, replace(form, split=split, streamed=streamed))
     return grid_program(
         tables, code, plan, count, threads, brief, scratch.size, len(graph.passes) + 1 if split else 1
     )

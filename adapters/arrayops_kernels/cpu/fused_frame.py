@@ -30,6 +30,7 @@ from arrayops_kernels.cpu.staging import (
     Value,
     Variable,
     Word,
+    branches,
     first_lanes,
     fold,
     halves,
@@ -44,7 +45,7 @@ from arrayops_kernels.cpu.staging import (
 from arrayops_kernels.cpu.tracing import ELEMENT, ROW, UNIFORM, Graph, Node, evaluate, trace, walk
 
 _UNROLL = 4  # Vectors in flight, which hide the latency of a long formula.
-_LIVE = 4  # Registers that a vector of an element-wise op takes, its share of the constants included.
+_LONG_CHAIN = 20  # The cost from which a formula needs twice as many, if there are registers for them.
 _SHORT_SUM = 16  # Terms that are added one by one in the narrow type, before they join a float64.
 _LINES = 8  # Lines that are combined in registers before they meet a total in memory.
 
@@ -67,7 +68,8 @@ class Form:
     arrays: tuple[Operand | None, ...]
     results: int
     across: bool
-    split: bool
+    split: bool = False
+    streamed: bool = False
 
     @property
     def graph(self) -> Graph:
@@ -262,10 +264,18 @@ class _Piece(ABC):
             self.ready.add(node)
 
     def _write_elements(self, i: int, node: Node) -> None:
+        long = self.graph.cost > _LONG_CHAIN and target().registers > 16 and not self.graph.passes
         for line in loop(self.top, self.bottom):
             runs = self.runs(line)
-            for spot in self.spots(_UNROLL if self.graph.passes else target().registers // _LIVE):
-                runs[i].store(spot.column, self.values([node], runs, spot, last=True)[0], whole=spot.whole)
+            for streamed in branches(runs[i].address % CACHE_LINE == 0) if self.form.streamed else (False,):
+                for spot in self.spots(2 * _UNROLL if long else _UNROLL):
+                    (values,) = self.values([node], runs, spot, last=True)
+                    if streamed and spot.whole:
+                        runs[i].stream(spot.column, values)
+                    else:
+                        runs[i].store(spot.column, values, whole=spot.whole)
+        if self.form.streamed:
+            target().drain()
 
     def _write_statistic(self, i: int, node: Node) -> None:
         with when(self.item % self.siblings == 0):

@@ -20,7 +20,7 @@ from arrayops_kernels.cpu.staging import (
     write,
 )
 
-_SHARE = 1 << 17  # Vector operations' worth of lanes that take a microsecond or two, and so pay for a thread.
+_SHARE = 1 << 18  # Vector operations' worth of lanes that take a microsecond or two, and so pay for a thread.
 _TASKS_PER_THREAD = 16  # Enough to even out threads of unequal speed.
 
 
@@ -63,7 +63,7 @@ def items(grid: Grid[StructT], task: Value) -> Iterator[Value]:
 
 def threads_for(work: int) -> tuple[int, bool]:
     """The threads to use, and whether the work is brief. It counts each lane of each vector operation."""
-    return max(1, min(get_num_threads(), work // _SHARE)), work < 2 * _SHARE
+    return max(1, min(get_num_threads(), work // _SHARE)), work < _SHARE
 
 
 def grid_program(

@@ -11,6 +11,7 @@ from llvmlite import binding
 from numba.core.registry import cpu_target
 
 from arrayops_kernels.cpu.staging import (
+    BUILDER,
     F16,
     F32,
     I8,
@@ -87,6 +88,10 @@ class Plain:
     def pause(self) -> None:
         """Tell the CPU that this thread is spinning."""
 
+    def drain(self) -> None:
+        """Order the stores that went past the cache before any that follow."""
+        BUILDER.get().fence("seq_cst")
+
 
 class _HardwareFloat16(Plain):
     def from_float16(self, bits: Value) -> Value:
@@ -124,6 +129,9 @@ class Avx2(_HardwareFloat16):
 
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause", None)
+
+    def drain(self) -> None:
+        intrinsic("llvm.x86.sse.sfence", None)
 
 
 class AvxVnni(Avx2):

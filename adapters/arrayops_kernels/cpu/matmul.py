@@ -6,6 +6,7 @@ from math import prod
 from arrayops.extend import CHUNK, TILE_ROWS, Kernel, Matmul, View, itemsize, tiled
 from arrayops_kernels.cpu import matmul_frame as frame
 from arrayops_kernels.cpu.activations import prepare
+from arrayops_kernels.cpu.arithmetic import VALUES, whole
 from arrayops_kernels.cpu.axes import axes_of, axes_table
 from arrayops_kernels.cpu.blocking import (
     Tiling,
@@ -19,13 +20,16 @@ from arrayops_kernels.cpu.blocking import (
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.elements import read_index, read_real
 from arrayops_kernels.cpu.grid import grid_program
+from arrayops_kernels.cpu.isa import machine
 from arrayops_kernels.cpu.pool import WORKSPACE, team
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import ceil_div
 
 _NARROW, _BYTES = ("float16", "bfloat16", "float32"), ("int8", "uint8")
+_WRAPPING = (*_BYTES, "int16", "uint16", "int32", "uint32")  # Results that are the low bits of an int32.
 _LONGEST_ROW = 1 << 20  # Of a dense product.
 _BLAS_FROM = 512  # Rows and columns from which BLAS's packing costs it nothing.
+_AHEAD_OF_BLAS = ("znver5",)  # CPUs on which we have measured ours to be the faster at any size.
 _PREPARED = 8 << 20  # Bytes of activations that are prepared at a time, which bounds the scratch.
 _PREPARE_TASK = 4096  # Activations that take a microsecond or two to prepare.
 _AHEAD = 2048  # Bytes that memory delivers to one core while one request is under way.
@@ -61,7 +65,8 @@ def _row_axes(problem: Matmul, tables: Tables) -> tuple[int, int, int, int]:
 def _tiling(problem: Matmul, int8: bool, rows: int, threads: int) -> Tiling:
     weight, k = problem.weight[0], problem.x.shape[-1]
     if problem.layout is None:
-        return tile_dense(weight, problem.out.dtype == "int32", rows, ceil_div(k, CHUNK), threads)
+        arithmetic = whole(problem.x.dtype, weight.dtype) if problem.out.dtype in _WRAPPING else VALUES
+        return tile_dense(weight, arithmetic, rows, ceil_div(k, CHUNK), threads)
     scheme = problem.layout.scheme
     chunks = weight.shape[-2] * scheme.span // CHUNK
     return (
@@ -183,10 +188,9 @@ def _refuse_dense(problem: Matmul) -> str | None:
         return "it reads a dense weight"
     x, (weight,), out = problem.x, problem.weight, problem.out
     operands, plain = {x.dtype, weight.dtype}, not (problem.scale or problem.bias or problem.activation)
-    if not (out.dtype in _NARROW and operands <= {*_NARROW, *_BYTES}):
-        whole = out.dtype == "int32" and operands <= {*_BYTES} and plain
-        if not whole:
-            return "it accumulates in float32, or multiplies bytes to plain int32"
+    real = out.dtype in _NARROW and operands <= {*_NARROW, *_BYTES}
+    if not (real or (out.dtype in _WRAPPING and operands <= {*_BYTES} and plain)):
+        return "it accumulates in float32, or multiplies bytes in int32 with no scale or bias"
     if x.shape[-1] > _LONGEST_ROW:
         return "a row would not fit in its scratch"
     if plain and not problem.index and operands == {out.dtype} == {"float32"} and _suits_blas(problem):
@@ -195,9 +199,7 @@ def _refuse_dense(problem: Matmul) -> str | None:
 
 
 def _suits_blas(problem: Matmul) -> bool:
-    import os
-
-    if os.environ.get("OURS"):
+    if machine()[1] in _AHEAD_OF_BLAS:
         return False
     (m, k), n = problem.x.shape[-2:], problem.out.shape[-1]
     return min(m, n) >= _BLAS_FROM and m * n * k >= _BLAS_FROM**3

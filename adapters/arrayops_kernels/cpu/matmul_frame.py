@@ -312,15 +312,14 @@ def finish(
     block_address: Value,
     scale: Value,
 ) -> None:
-    """Scale, add the bias, activate, round and store. Totals for an integer result are stored as they are."""
+    """Scale, add the bias, activate, round and store. An integer result has none of those."""
     plan, row, block = read(Plan, plan_address), read(Header, header), read(_Block, block_address)
     totals = Variable(block.totals)
     factor, scale = row.factor.astype(U32).view(F32), scale.astype(U32).view(F32)
     for strip in loop(block.left, block.left + block.columns, plan.width):
         for column in loop(strip, minimum(strip + plan.width, plan.n), TILE_ROWS):
-            y = load((I32 if dtype == "int32" else F32) * TILE_ROWS, totals.value, 4 * (column - strip))
-            if dtype != "int32":
-                y = y * factor * scale
+            y = load(F32 * TILE_ROWS, totals.value, 4 * (column - strip))
+            y = y.view(I32) + factor.view(I32) if "int" in dtype else y * factor * scale
             if bias_dtype:
                 y = y + Run(bias_dtype, row.bias, plan.bias_stride, plan.n).load(column, TILE_ROWS)
             y = activation(VectorMaths(dtype), y) if activation else y

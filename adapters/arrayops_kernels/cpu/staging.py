@@ -242,6 +242,13 @@ def store(x: Value, base: Word, offset: Word = 0) -> None:
     BUILDER.get().store(x.ir, _pointer(x.type, base, offset), align=1)
 
 
+def store_past_cache(x: Value, address: Value) -> None:
+    """`address` must start a cache line. Other threads see the store after `drain`."""
+    builder = BUILDER.get()
+    stored = builder.store(x.ir, _pointer(x.type, address, 0), align=CACHE_LINE)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1).ir]))
+
+
 def load_first(count: Value, type: Type, address: Value) -> Value:
     """A vector's first `count` lanes, and zeros. The memory after them is not touched."""
     pointer = Value(_pointer(I8, address, 0), I64)

@@ -82,8 +82,9 @@ class _Tile:
 
     def multiply(self, weights: Source) -> None:
         """Exact sums are kept short: they gather apart, and join the totals every few chunks."""
-        arithmetic, vector, totals = self.arithmetic, F32 * target().lanes, self.totals
-        in_registers = arithmetic.kind == "values"  # With no scales to apply, a sum need never leave them.
+        arithmetic, totals = self.arithmetic, self.totals
+        vector = (I32 if arithmetic.whole else F32) * target().lanes
+        in_registers = not arithmetic.scaled  # With no scales to apply, a sum need never leave them.
         carried = {cell: Variable(vector(0)) for cell in self.cells} if in_registers else {}
         if arithmetic.kind == "levels":
             self.totals = stack(len(self.cells) * vector.size)
@@ -93,7 +94,6 @@ class _Tile:
         def join() -> None:
             for cell in self.cells:
                 part = carried[cell].value if in_registers else load(vector, self.totals, self._place(*cell))
-                part = part.astype(I32) if arithmetic.whole else part
                 store(load(part.type, totals, self._place(*cell)) + part, totals, self._place(*cell))
                 if in_registers:
                     carried[cell].value = vector(0)
@@ -103,7 +103,9 @@ class _Tile:
         pending, most = Variable(0), _SHORT_SUM // (CHUNK if in_registers else arithmetic.groups)
         for chunks in weights.chunks():
             if in_registers:
-                sums = self._sum(chunks, range(CHUNK), {cell: carried[cell].value for cell in self.cells})
+                sums = self._sum(
+                    chunks, range(arithmetic.words), {cell: carried[cell].value for cell in self.cells}
+                )
                 for cell in self.cells:
                     carried[cell].value = sums[cell]
             for group in () if in_registers else range(arithmetic.groups):
@@ -113,7 +115,7 @@ class _Tile:
                 pending.value = (pending.value + 1) % most
                 with when(pending.value == 0):
                     join()
-        if not arithmetic.integer:
+        if in_registers or not arithmetic.integer:
             join()
 
     def _add_group(self, chunks: list[Chunk], group: int) -> None:

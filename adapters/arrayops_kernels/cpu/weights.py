@@ -296,7 +296,7 @@ class PanelShape:
     @property
     def factors(self) -> int:
         """Scales and offsets, for each group."""
-        return 0 if self.arithmetic.kind == "values" else 1 + self.arithmetic.offset
+        return self.arithmetic.scaled + self.arithmetic.offset
 
     @property
     def chunk_size(self) -> int:
