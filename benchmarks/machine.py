@@ -47,8 +47,11 @@ def cache_bytes() -> int:
 
 
 def copies(nbytes: int) -> int:
-    """How many copies of a weight to take in turn, so that each has left the cache when its turn comes."""
-    total = min(max(4 * cache_bytes(), 128 << 20), 3 << 29)  # An ONNX model holds at most 2 GiB.
+    """How many copies of a weight to take in turn, so that each has left the cache when its turn comes.
+
+    A cache may keep part of a cycle that is too long for it, so the cycle is many times longer.
+    """
+    total = min(max(16 * cache_bytes(), 256 << 20), 3 << 29)  # An ONNX model holds at most 2 GiB.
     return min(-(-total // nbytes), 8192)  # Only toy weights reach this limit, and they stay in cache.
 
 

@@ -15,9 +15,12 @@ _TASKS_PER_THREAD = 8  # Enough to even out threads of unequal speed.
 _PANEL = 3 << 9  # Bytes for each lane, from 8 up: half of the first-level cache of a CPU with such vectors.
 _SLAB = 192 << 10  # Bytes of activations, which stay in the second-level cache while the strips pass.
 _TOTALS = 128 << 10  # Bytes of a task's totals, which share that cache.
-_WIDE_STRIP = (
-    4096  # Totals of a strip across a dense weight: with their short sums they fill the first level.
+_WIDE_STRIP = 4096  # Totals of a dense strip: with their short sums they fill the first level.
+_DEPTH = 8  # Columns of a dense weight that are read side by side: as many as one set of a cache holds.
+_LONG_RUN = (
+    1024  # Bytes of a column from which a row or two are faster if they read memory strictly in order.
 )
+_MOST_PARTS = 8  # Of a sum that threads share. One thread adds them up.
 _STREAMED = 5  # The most rows that leave registers over for decoding.
 _PANEL_FROM = 11  # Rows from which decoding once into a panel beats decoding for each tile of rows,
 _PANEL_FROM_IF_CHEAP = 17  # and the same where a shift and a mask are all the decoding there is.
@@ -31,6 +34,7 @@ class Tiling(NamedTuple):
         height, width: The rows and channels of a tile.
         slab_chunks: The chunks of one pass over a strip.
         panel_size: The bytes that the tile or the decoding needs.
+        parts: The tasks that share the columns of one block.
     """
 
     arithmetic: Arithmetic
@@ -40,6 +44,7 @@ class Tiling(NamedTuple):
     slab_chunks: int
     decode: tuple[Any, ...] | None = None
     panel_size: int = 0
+    parts: int = 1
 
 
 class Blocks(NamedTuple):
@@ -95,21 +100,39 @@ def tile_packed(dtype: str, rows: int, chunks: int) -> Tiling:
     return Tiling(VALUES, (from_floats, dtype, vectors, turns), height, width, slab)
 
 
-def tile_dense(weight: View, arithmetic: Arithmetic, rows: int, chunks: int, threads: int) -> Tiling:
+def tile_dense(
+    weight: View, arithmetic: Arithmetic, rows: int, chunks: int, threads: int, tasks: int
+) -> Tiling:
     dtype, n, (to_channel, to_column) = weight.dtype, weight.shape[-2], weight.strides[-2:]
     by_channel, by_column = to_column == itemsize(dtype), to_channel == itemsize(dtype)
     tallest = (target().registers - 1) // (ABREAST + 1)
     if rows <= 3 * tallest and not arithmetic.whole and (by_channel or by_column):
         height = _evenly(rows, tallest)
         if by_channel:
-            return Tiling(VALUES, (along_channels, dtype), height, TILE_ROWS, chunks)
-        step = max(TILE_ROWS, ABREAST * target().lanes)
-        strips = threads * ceil_div(n * height, _WIDE_STRIP * threads)
-        width = step * ceil_div(n, step * strips)
-        slab = chunks if rows == height else _evenly(chunks, _SLAB // (CHUNK * width * itemsize(dtype)))
-        return Tiling(VALUES, (across_channels, dtype), height, width, slab, panel_size=4 * height * width)
+            return _along(dtype, rows, height, n, chunks, tasks)
+        return _across(dtype, rows, height, n, chunks, threads)
     shape, tiling = _panel(arithmetic, chunks)
     return tiling._replace(decode=(copy_panel, dtype, shape, by_channel))
+
+
+def _along(dtype: str, rows: int, height: int, n: int, chunks: int, tasks: int) -> Tiling:
+    """A strip that several tiles pass over must stay in cache."""
+    cached = _SLAB // (chunks * CHUNK * itemsize(dtype)) if rows > height else n
+    most = min(cached, _WIDE_STRIP // height, ceil_div(n, tasks))
+    width = TILE_ROWS * _evenly(ceil_div(n, TILE_ROWS), ceil_div(most, TILE_ROWS))
+    return Tiling(VALUES, (along_channels, dtype), height, width, chunks)
+
+
+def _across(dtype: str, rows: int, height: int, n: int, chunks: int, threads: int) -> Tiling:
+    """Threads share out the columns first. With the channels shared out, each fetches the others' too."""
+    parts, step = min(threads, _MOST_PARTS, chunks), max(TILE_ROWS, ABREAST * target().lanes)
+    abreast = ceil_div(threads, parts)
+    width = step * ceil_div(n, step * abreast * ceil_div(n * height, _WIDE_STRIP * abreast))
+    cached = _SLAB // (CHUNK * width * itemsize(dtype)) if rows > height else chunks
+    slab = _evenly(ceil_div(chunks, parts), cached)
+    depth = 1 if height <= 2 and width * itemsize(dtype) >= _LONG_RUN else _DEPTH
+    tile = across_channels, dtype, depth
+    return Tiling(VALUES, tile, height, width, slab, panel_size=4 * height * width, parts=parts)
 
 
 def shares(rows: int, n: int, k: int, bits: int, int8: bool) -> int:

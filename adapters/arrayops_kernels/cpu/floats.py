@@ -24,6 +24,7 @@ from arrayops_kernels.cpu.staging import (
     fold,
     load,
     loop,
+    maximum,
     minimum,
     prefetch,
     read,
@@ -34,9 +35,8 @@ from arrayops_kernels.cpu.staging import (
 from arrayops_kernels.cpu.weights import Chunk, PanelShape, Strip
 
 ABREAST = 4  # Channels, or vectors of them, that are read side by side.
-_DEPTH = 8  # Columns of a weight that are read side by side: as many as one set of a cache holds.
 _SHORT_SUM = 256  # Products that are added one by one, before they join the total.
-_AHEAD = 512  # Bytes, for each of the channels that are read side by side.
+_AHEAD = 2048  # Bytes, for each of the channels that are read side by side.
 
 
 @dataclass(frozen=True)
@@ -165,8 +165,10 @@ def along_channels(
     """A tile for few rows and a dense weight whose channels are contiguous. Lanes run over the columns."""
     strip, isa, size = read(Strip, strip_address), target(), itemsize(dtype)
     lanes, to_channel, cells = isa.lanes, _strides(strip)[0], list(product(range(rows), range(ABREAST)))
-    for first in loop(0, minimum(strip.channels, TILE_ROWS), ABREAST):
-        sources = [strip.codes + minimum(first + c, strip.channels - 1) * to_channel for c in range(ABREAST)]
+    apart = ceil_div(minimum(strip.channels, strip.width), ABREAST)  # So that each stream of memory is long.
+    for first in loop(0, apart):
+        channels = [first + c * apart for c in range(ABREAST)]
+        sources = [strip.codes + minimum(channel, strip.channels - 1) * to_channel for channel in channels]
         runs = [Run(dtype, source, size, strip.columns) for source in sources]
         for left in loop(0, strip.columns, _SHORT_SUM * lanes):
             right = minimum(left + _SHORT_SUM * lanes, strip.columns)
@@ -175,7 +177,7 @@ def along_channels(
                 for column in loop(start, stop, step):
                     record = x + column // CHUNK * pitch + (0 if step == CHUNK else column % CHUNK * 4)
                     beyond = column * size + _AHEAD - strip.columns * size  # Then the next channels follow.
-                    ahead = select(beyond < 0, column * size + _AHEAD, ABREAST * to_channel + beyond)
+                    ahead = select(beyond < 0, column * size + _AHEAD, to_channel + beyond)
                     for source, line in product(sources, range(0, step * size, CACHE_LINE)):
                         prefetch(source + ahead, line)
                     for i in range(0, step, lanes):
@@ -185,25 +187,28 @@ def along_channels(
                             for row in range(rows):
                                 sums[row, c].value = isa.hold(fma(w, xs[row], sums[row, c].value))
             for row in range(rows):
-                place = 4 * (row * TILE_ROWS + first)
                 total = _sum_each([sums[row, c].value for c in range(ABREAST)])
-                store(load(total.type, totals, place) + total, totals, place)
+                for c, channel in enumerate(channels):
+                    place = 4 * (row * strip.width + channel)
+                    store(load(F32, totals, place) + total[c], totals, place)
 
 
 def across_channels(
-    dtype: str, rows: int, strip_address: Value, x: Value, pitch: Value, totals: Value
+    dtype: str, depth: int, rows: int, strip_address: Value, x: Value, pitch: Value, totals: Value
 ) -> None:
     """A tile for few rows and a dense weight whose columns are contiguous.
 
     The strip is wide, so that memory is read in long runs, and its short sums are kept in the panel.
+    `depth` columns are read side by side.
     """
     strip, isa, size = read(Strip, strip_address), target(), itemsize(dtype)
     lanes, to_column, channels = isa.lanes, _strides(strip)[1], minimum(strip.channels, strip.width)
     wide, vector, columns = ABREAST * lanes, F32 * lanes, _columns(strip)
+    ahead = maximum(ceil_div(I64(ABREAST * _AHEAD), channels * size), depth) * to_column
     for left in loop(0, columns, _SHORT_SUM):
         for place in loop(0, rows * strip.width, lanes):
             store(vector(0), strip.panel, 4 * place)
-        for top in loop(left, minimum(left + _SHORT_SUM, columns), _DEPTH):
+        for top in loop(left, minimum(left + _SHORT_SUM, columns), depth):
             record = x + top // CHUNK * pitch + top % CHUNK * 4
             for start, stop, count in ((0, channels & -wide, ABREAST), (channels & -wide, channels, 1)):
                 for first in loop(start, stop, count * lanes):
@@ -215,10 +220,10 @@ def across_channels(
                     sums = {
                         cell: Variable(load(vector, strip.panel, place)) for cell, place in places.items()
                     }
-                    for i in loop(0, minimum(columns - top, _DEPTH)):
+                    for i in loop(0, minimum(columns - top, depth) if depth > 1 else 1):
                         run = Run(dtype, strip.codes + (top + i) * to_column, size, channels)
                         for line in range(0, count * lanes * size, CACHE_LINE):
-                            prefetch(run.address + _DEPTH * to_column + first * size, line, locality=2)
+                            prefetch(run.address + ahead + first * size, line)
                         xs = [vector(load(F32, record + 4 * i, row * VALUES.record)) for row in range(rows)]
                         for v in range(count):
                             w = run.load(first + v * lanes, lanes, whole=count > 1)

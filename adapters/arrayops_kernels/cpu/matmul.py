@@ -62,11 +62,11 @@ def _row_axes(problem: Matmul, tables: Tables) -> tuple[int, int, int, int]:
     return table, matrices, routes, rows
 
 
-def _tiling(problem: Matmul, int8: bool, rows: int, threads: int) -> Tiling:
+def _tiling(problem: Matmul, int8: bool, rows: int, threads: int, tasks: int) -> Tiling:
     weight, k = problem.weight[0], problem.x.shape[-1]
     if problem.layout is None:
         arithmetic = whole(problem.x.dtype, weight.dtype) if problem.out.dtype in _WRAPPING else VALUES
-        return tile_dense(weight, arithmetic, rows, ceil_div(k, CHUNK), threads)
+        return tile_dense(weight, arithmetic, rows, ceil_div(k, CHUNK), threads, tasks)
     scheme = problem.layout.scheme
     chunks = weight.shape[-2] * scheme.span // CHUNK
     return (
@@ -118,16 +118,19 @@ def _plan(
     (axes, _, routes, rows), (threads, tasks) = row_axes, threads_and_tasks(shares)
     n, k, stack = out.shape[-1], x.shape[-1], problem.weight[0].shape[0]
     span = problem.layout.scheme.span if problem.layout else CHUNK
-    tiling = _tiling(problem, int8, together, threads)
+    tiling = _tiling(problem, int8, together, threads, tasks)
     blocks, height, arithmetic = cut(tiling, together, n, tasks), tiling.height, tiling.arithmetic
     chunks = ceil_div(k, span) * span // CHUNK
     row_size = ceil_div(chunks, tiling.slab_chunks) * tiling.slab_chunks * arithmetic.record
-    pass_rows = height * max(1, min(_PREPARED // (row_size * height), ceil_div(rows * routes, height)))
+    held = row_size + (4 * n * tiling.parts if tiling.parts > 1 else 0)
+    pass_rows = height * max(1, min(_PREPARED // (held * height), ceil_div(rows * routes, height)))
     if blocks.rows < pass_rows < rows * routes:
         pass_rows -= pass_rows % blocks.rows
     heights = {height, *(rows * count % height for count in range(1, min(routes, height) + 1))}
     codes_strides, scales_strides = (_weight_strides(problem, problem.weight[i]) for i in (0, -1))
     scratch.reserve(4 * tiling.width * blocks.strips * min(blocks.rows, pass_rows))
+    most_blocks = ceil_div(pass_rows, blocks.rows) * ceil_div(n, tiling.width * blocks.strips)
+    partials = most_blocks * tiling.parts * scratch.size if tiling.parts > 1 else 0
     plan = frame.Plan(
         team=team(tables, threads),
         axes=axes,
@@ -136,6 +139,7 @@ def _plan(
         stack=stack,
         prepare_task=compiled(frame.prepare_task),
         multiply_task=compiled(frame.multiply_task),
+        gather_task=compiled(frame.gather_task) if partials else 0,
         read_index=compiled(read_index, index.dtype) if index else 0,
         read_scale=compiled(read_real, problem.scale.dtype) if problem.scale else 0,
         prepare=compiled(prepare, x.dtype, x.strides[-1] == itemsize(x.dtype), arithmetic),
@@ -159,6 +163,7 @@ def _plan(
         ahead_spans=min(ceil_div(_AHEAD, codes_strides[2]), ceil_div(k, span))
         if problem.layout and tiling.slab_chunks == chunks
         else 0,
+        parts=tiling.parts,
         block_rows=blocks.rows,
         block_strips=blocks.strips,
         prepare_rows=height * ceil_div(_PREPARE_TASK, height * k),
@@ -168,6 +173,7 @@ def _plan(
         ends=scratch.reserve(8 * (stack + 1)),
         headers=scratch.reserve(8 * len(frame.Header._fields) * pass_rows),
         prepared=scratch.reserve(row_size * pass_rows),
+        partials=scratch.reserve(partials),
     )
     return plan, scratch.size
 

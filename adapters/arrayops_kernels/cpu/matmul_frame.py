@@ -4,6 +4,7 @@ Rows that meet the same matrix are gathered, prepared, and multiplied in tasks o
 block of strips. Within a task, a slab of columns stays in cache while the strips pass over it.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from arrayops.extend import CHUNK, TILE_ROWS, Activation
@@ -52,6 +53,7 @@ class Plan(NamedTuple):
     # Compiled functions. Those that a problem does not need are 0.
     prepare_task: Word
     multiply_task: Word
+    gather_task: Word
     read_index: Word
     read_scale: Word
     prepare: Word
@@ -74,16 +76,18 @@ class Plan(NamedTuple):
     height: Word
     width: Word
     slab_spans: Word
+    parts: Word
     ahead_spans: Word
     block_rows: Word
     block_strips: Word
     prepare_rows: Word
     pass_rows: Word
-    # Offsets into the scratch, and of the panel into a workspace.
+    # Offsets into the scratch, and of the panel into a workspace, which is also the size of the totals.
     order: Word
     ends: Word
     headers: Word
     prepared: Word
+    partials: Word
     panel: Word
 
 
@@ -165,7 +169,9 @@ def matrix_task(grid_job: Value, task: Value, scratch: Value) -> None:
                 parallel(
                     plan.team, plan.prepare_task, address, ceil_div(job.rows, plan.prepare_rows), scratch
                 )
-                parallel(plan.team, plan.multiply_task, address, tasks, scratch)
+                parallel(plan.team, plan.multiply_task, address, tasks * plan.parts, scratch)
+                with when(plan.parts > 1):
+                    parallel(plan.team, plan.gather_task, address, tasks, scratch)
                 with when(~valid):
                     grid.fail()
             start.value = end
@@ -229,33 +235,74 @@ def prepare_task(job_address: Value, task: Value, workspace: Value) -> None:
         write(Header(factor, buffers.out + offsets.out, buffers.bias + offsets.bias), _header(plan, job, row))
 
 
-def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
-    """The workspace holds totals as `[strip][row][channel]`, and then the panel."""
-    job = read(_Job, job_address)
-    plan, lanes = read(Plan, job.plan), target().lanes
-    geometry, row_blocks = _geometry(plan, job), ceil_div(job.rows, plan.block_rows)
-    top, left = task % row_blocks * plan.block_rows, task // row_blocks * plan.block_strips * plan.width
+class _Share(NamedTuple):
+    """A task's block of the result, and where it keeps the totals, as `[strip][row][channel]`."""
+
+    top: Value
+    left: Value
+    rows: Value
+    columns: Value
+    totals: Value
+
+    def places(self, plan: Plan) -> Iterator[Value]:
+        """A loop over the vectors of totals."""
+        return loop(0, 4 * ceil_div(self.columns, plan.width) * plan.width * self.rows, 4 * target().lanes)
+
+
+def _share(plan: Plan, job: _Job, task: Value, workspace: Value) -> _Share:
+    block, row_blocks = task // plan.parts, ceil_div(job.rows, plan.block_rows)
+    top, left = block % row_blocks * plan.block_rows, block // row_blocks * plan.block_strips * plan.width
     rows = minimum(job.rows - top, plan.block_rows)
     columns = minimum(plan.n - left, plan.block_strips * plan.width)
-    _fetch_start(plan, job, left)
-    for place in loop(0, ceil_div(columns, plan.width) * plan.width * rows, lanes):
-        store((F32 * lanes)(0), workspace, 4 * place)
-    slab = Variable(job.scratch + plan.prepared + top * geometry.slab_chunks * plan.record)
-    for span in loop(0, plan.spans, plan.slab_spans):
-        for column in loop(0, columns, plan.width):
-            strip = _strip(plan, job, left + column, span, column + plan.width >= columns, left, workspace)
+    totals = select(plan.parts > 1, job.scratch + plan.partials + task * plan.panel, workspace)
+    return _Share(top, left, rows, columns, totals)
+
+
+def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
+    """The workspace holds the totals and then the panel."""
+    job = read(_Job, job_address)
+    plan = read(Plan, job.plan)
+    geometry, share = _geometry(plan, job), _share(plan, job, task, workspace)
+    _fetch_start(plan, job, share.left)
+    for place in share.places(plan):
+        store((F32 * target().lanes)(0), share.totals, place)
+    slabs, part = ceil_div(plan.spans, plan.slab_spans), task % plan.parts
+    for slab in loop(slabs * part // plan.parts, slabs * (part + 1) // plan.parts):
+        for column in loop(0, share.columns, plan.width):
+            last = column + plan.width >= share.columns
+            strip = _strip(
+                plan, job, share.left + column, slab * plan.slab_spans, last, share.left, workspace
+            )
             strip_address = write(strip)
             with when(plan.decode != 0):
                 call(plan.decode, strip_address)
-            for row in loop(0, rows, plan.height):
-                tile = word(plan.tiles, minimum(rows - row, plan.height))
-                x = slab.value + row * geometry.slab_chunks * plan.record
-                totals = workspace + 4 * (column * rows + row * plan.width)
-                call(tile, strip_address, x, geometry.pitch, totals, row // plan.height)
-        slab.value = slab.value + geometry.slab_size
-    for row in loop(0, rows):
-        block = write(_Block(workspace + 4 * row * plan.width, 4 * rows * plan.width, left, columns))
-        call(plan.finish, job.plan, _header(plan, job, top + row), block, job.scale)
+            for row in loop(0, share.rows, plan.height):
+                tile = word(plan.tiles, minimum(share.rows - row, plan.height))
+                x = slab * geometry.slab_size + (share.top + row) * geometry.slab_chunks * plan.record
+                totals = share.totals + 4 * (column * share.rows + row * plan.width)
+                turn = row // plan.height
+                call(tile, strip_address, job.scratch + plan.prepared + x, geometry.pitch, totals, turn)
+    with when(plan.parts == 1):
+        _finish_share(plan, job, share)
+
+
+def gather_task(job_address: Value, block: Value, workspace: Value) -> None:
+    """Adds up the parts of a block, and finishes it."""
+    job = read(_Job, job_address)
+    plan, vector = read(Plan, job.plan), F32 * target().lanes
+    share = _share(plan, job, block * plan.parts, workspace)
+    for part in loop(1, plan.parts):
+        for place in share.places(plan):
+            other = load(vector, share.totals + part * plan.panel, place)
+            store(load(vector, share.totals, place) + other, share.totals, place)
+    _finish_share(plan, job, share)
+
+
+def _finish_share(plan: Plan, job: _Job, share: _Share) -> None:
+    for row in loop(0, share.rows):
+        totals = share.totals + 4 * row * plan.width
+        block = write(_Block(totals, 4 * share.rows * plan.width, share.left, share.columns))
+        call(plan.finish, job.plan, _header(plan, job, share.top + row), block, job.scale)
 
 
 def _fetch_start(plan: Plan, job: _Job, column: Word) -> None:
