@@ -19,7 +19,7 @@ from tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ("numpy", "array_api_strict")
-CHUNK = 512  # Prompt tokens in one pass, which bounds the memory of attention scores and rotations.
+CHUNK = 128  # Prompt tokens in one pass: few enough that little of their attention is masked.
 
 
 def generate(model: Llama, prompt: Sequence[int], limit: int, stops: Set[int]) -> Iterator[int]:

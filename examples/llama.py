@@ -68,7 +68,7 @@ class Cache(NamedTuple):
 
 
 class Rotary:
-    """Rotary embedding as a matrix for each position, so that a layer applies it in one call."""
+    """Rotary embedding: `x * cos + turned(x) * sin`, where each pair of channels turns by a right angle."""
 
     def __init__(self, xp: Namespace, config: Config) -> None:
         size, half = config.head_dim, config.head_dim // 2
@@ -80,14 +80,14 @@ class Rotary:
             quarter_turn[i][j], quarter_turn[j][i] = 1.0, -1.0
         self.xp = xp
         self.frequencies = xp.asarray(frequencies, dtype=xp.float32)
-        self.quarter_turn = xp.asarray(quarter_turn, dtype=xp.float32)
-        self.identity = xp.eye(size, dtype=xp.float32)
+        self.quarter_turn = ao.pack(xp.asarray(quarter_turn, dtype=xp.float32))
 
-    def __call__(self, positions: Array) -> Array:
-        """(tokens,) -> (tokens, head_dim, head_dim)"""
+    def at(self, positions: Array) -> Projection:
+        """A function that rotates (tokens, heads, head_dim)."""
         xp = self.xp
         angles = xp.astype(positions, xp.float32)[:, None, None] * self.frequencies
-        return xp.cos(angles) * self.identity + xp.sin(angles) * self.quarter_turn
+        cos, sin = xp.cos(angles), xp.sin(angles)
+        return lambda x: ao.matmul(ao.multiply(x, sin), self.quarter_turn, bias=ao.multiply(x, cos))
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Llama:
         xp, config = self.xp, self.config
         start, stop = cache.length, cache.length + len(tokens)
         positions = xp.arange(start, stop)
-        rotation = self.rotary(positions)
+        rotate = self.rotary.at(positions)
         seen = xp.arange(_whole_steps(stop))
         visible = xp.tile(positions, (config.heads // config.kv_heads,))[:, None] >= seen
 
@@ -120,7 +120,7 @@ class Llama:
         pasts = []
         for layer, past in zip(self.layers, cache.layers, strict=True):
             qkv = layer.qkv(ao.rms_norm(x, layer.attention_norm, eps=config.eps))
-            attended, past = self._attend(qkv, past, start, rotation, visible)
+            attended, past = self._attend(qkv, past, start, rotate, visible)
             pasts.append(past)
             x = layer.output(attended, residual=x)
 
@@ -131,14 +131,14 @@ class Llama:
         return self.head(ao.rms_norm(x[-1, :], self.norm, eps=config.eps)), Cache(tuple(pasts), stop)
 
     def _attend(
-        self, qkv: Array, past: Past, start: int, rotation: Array, visible: Array
+        self, qkv: Array, past: Past, start: int, rotate: Projection, visible: Array
     ) -> tuple[Array, Past]:
         xp, count = self.xp, qkv.shape[0]
         heads, kv_heads, size = self.config.heads, self.config.kv_heads, self.config.head_dim
         stop = visible.shape[1]
 
         qkv = xp.reshape(qkv, (count, -1, size))
-        qk = xp.permute_dims(ao.matmul(qkv[:, :-kv_heads, :], rotation), (1, 0, 2))
+        qk = xp.permute_dims(rotate(qkv[:, :-kv_heads, :]), (1, 0, 2))
         v = xp.permute_dims(qkv[:, -kv_heads:, :], (1, 0, 2))
         keys = ao.assign(past.keys, qk[heads:, ...], start=start, axis=1)
         values = ao.assign(past.values, v, start=start, axis=1)

@@ -71,6 +71,6 @@ def emulate(real):
     class Emulated(real):
         # The cache on disk knows a set by its name, and does not see this file.
         name = f"{real.name}-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]}"
-        hold, pause = isa.Plain.hold, isa.Plain.pause
+        hold, pause, drain = isa.Plain.hold, isa.Plain.pause, isa.Plain.drain
 
     isa.intrinsic, isa.best = _intrinsic, lambda *machine: Emulated()

@@ -15,9 +15,9 @@ import sys, pytest
 from arrayops_kernels.cpu import isa
 {setup}
 assert {check}, isa.target().name
-sys.exit(pytest.main([sys.argv[1], "-q", "-p", "no:cacheprovider"]))
+sys.exit(pytest.main([*sys.argv[1:], "-q", "-p", "no:cacheprovider"]))
 """
-KERNEL_TESTS = Path(__file__).with_name("test_kernels.py")
+KERNEL_TESTS = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_dense_kernels.py")]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_kernels_when_forced(python, name, cpu, needs):
     if isa.target().name == name:
         pytest.skip(f"{name} is this process's own instruction set")
     script = RUN_KERNEL_TESTS.format(setup="", check=f"isa.target().name == {name!r}")
-    assert " passed" in python("-c", script, KERNEL_TESTS, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+    assert " passed" in python("-c", script, *KERNEL_TESTS, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
 
 
 @pytest.mark.parametrize("real", [isa.Avx512Vnni, isa.NeonDot])
@@ -44,7 +44,7 @@ def test_kernels_when_emulated(python, real):
         setup=f"from tests.kernels.emulation import emulate; emulate(isa.{real.__name__})",
         check=f"type(isa.target()).__base__ is isa.{real.__name__}",
     )
-    assert " passed" in python("-c", script, KERNEL_TESTS)
+    assert " passed" in python("-c", script, *KERNEL_TESTS)
 
 
 @pytest.mark.parametrize(

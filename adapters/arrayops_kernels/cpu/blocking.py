@@ -21,6 +21,7 @@ _LONG_RUN = (
     1024  # Bytes of a column from which a row or two are faster if they read memory strictly in order.
 )
 _MOST_PARTS = 8  # Of a sum that threads share. One thread adds them up.
+OWN_ROWS = 48  # Rows for which a thread can afford to decode the whole weight by itself.
 _STREAMED = 5  # The most rows that leave registers over for decoding.
 _PANEL_FROM = 11  # Rows from which decoding once into a panel beats decoding for each tile of rows,
 _PANEL_FROM_IF_CHEAP = 17  # and the same where a shift and a mask are all the decoding there is.
@@ -140,11 +141,15 @@ def shares(rows: int, n: int, k: int, bits: int, int8: bool) -> int:
     return n * k * ((1 if int8 else 2) * rows + bits // 2) // _SHARE
 
 
-def cut(tiling: Tiling, rows: int, n: int, tasks: int) -> Blocks:
-    """Into about `tasks` blocks if they are not too thin, and into more if caches need that."""
+def cut(tiling: Tiling, rows: int, n: int, threads: int, tasks: int) -> Blocks:
+    """Into about `tasks` blocks if they are not too thin, and into more if caches need that.
+
+    Given enough rows, each thread gets its own, which the ops before and after will give it as well.
+    """
     height, strips, strip_size = tiling.height, ceil_div(n, tiling.width), 4 * tiling.width
     most = min(_SLAB // (tiling.slab_chunks * tiling.arithmetic.record), _TOTALS // strip_size)
-    block_rows = height * _evenly(ceil_div(rows, height), max(most // height, 4))
+    owners = threads if rows >= OWN_ROWS * threads else 1
+    block_rows = height * _evenly(ceil_div(rows, height * owners), max(most // height, 4))
     while strips * ceil_div(rows, block_rows) < tasks and block_rows > 8 * height:
         block_rows = height * ceil_div(block_rows, 2 * height)
     column_blocks = ceil_div(tasks, ceil_div(rows, block_rows))

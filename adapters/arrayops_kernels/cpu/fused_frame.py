@@ -328,7 +328,7 @@ class _Across(_Piece):
         for i, (x, run) in enumerate(zip(self.form.arrays, runs, strict=True)):
             for line in range(0, spot.lanes * run.stride, CACHE_LINE) if x and x.step == 1 else ():
                 address = run.address + word(self.plan.row_strides, i) + spot.column * run.stride
-                prefetch(address, line, locality=2)
+                prefetch(address, line, locality=2, writing=i >= self.first_result)
 
 
 class _Down(_Piece):

@@ -9,6 +9,7 @@ from arrayops_kernels.cpu.activations import prepare
 from arrayops_kernels.cpu.arithmetic import VALUES, whole
 from arrayops_kernels.cpu.axes import axes_of, axes_table
 from arrayops_kernels.cpu.blocking import (
+    OWN_ROWS,
     Tiling,
     cut,
     shares,
@@ -84,42 +85,44 @@ def _weight_strides(problem: Matmul, buffer: View) -> tuple[int, int, int]:
 
 
 def _build(int8: bool, problem: Matmul) -> Program:
-    """Threads share each matrix's product, or else take whole matrices if those are small or many."""
+    """Threads share each matrix's product, or else take whole matrices if those are small or many.
+
+    A few tall matrices count as many short ones, so that each thread's rows are neighbours.
+    """
     x, out, layout, tables = problem.x, problem.out, problem.layout, Tables()
     axes, matrices, routes, rows = _row_axes(problem, tables)
+    stack = problem.weight[0].shape[0]
     bits = layout.scheme.bits if layout else 8 * itemsize(problem.weight[0].dtype)
-    together = rows * ceil_div(routes, problem.weight[0].shape[0])
-    sizes = together, out.shape[-1], x.shape[-1], bits, int8
-    each, total = (
-        shares(*sizes),
-        shares(together, matrices * min(routes, problem.weight[0].shape[0]) * sizes[1], *sizes[2:]),
-    )
+    together, n, k = rows * ceil_div(routes, stack), out.shape[-1], x.shape[-1]
+    each, total = (shares(together, n * count, k, bits, int8) for count in (1, matrices * min(routes, stack)))
     outer, inner = threads_and_tasks(total)[0], threads_and_tasks(each)[0]
-    if matrices > 1 and (inner < min(outer, matrices) or matrices >= 4 * outer):
-        plan, scratch = _plan(int8, problem, tables, (axes, matrices, routes, rows), together, 0)
+    cuts = [1] if matrices > 1 and (inner < min(outer, matrices) or matrices >= 4 * outer) else []
+    if matrices > 1 and outer > 1 and routes == 1:
+        cuts += [c for c in (outer, 2 * outer, 4 * outer) if rows % c == 0 and rows >= c * OWN_ROWS]
+    task = compiled(frame.matrix_task)
+    for c in cuts:
+        plan, scratch = _plan(int8, problem, tables, (axes, routes, rows // c), together // c, 0)
         if scratch <= WORKSPACE:
-            return grid_program(
-                tables, compiled(frame.matrix_task), plan, matrices, outer, total == 0, scratch
-            )
-    plan, scratch = _plan(int8, problem, tables, (axes, matrices, routes, rows), together, each)
-    return grid_program(tables, compiled(frame.matrix_task), plan, matrices, 1, total == 0, scratch)
+            return grid_program(tables, task, plan, matrices * c, outer, total == 0, scratch)
+    plan, scratch = _plan(int8, problem, tables, (axes, routes, rows), together, each)
+    return grid_program(tables, task, plan, matrices, 1, total == 0, scratch)
 
 
 def _plan(
     int8: bool,
     problem: Matmul,
     tables: Tables,
-    row_axes: tuple[int, int, int, int],
+    row_axes: tuple[int, int, int],
     together: int,
     shares: int,
 ) -> tuple[frame.Plan, int]:
     """The plan and its scratch, given how many rows are expected to meet one matrix together."""
     x, out, bias, index, scratch = problem.x, problem.out, problem.bias, problem.index, Scratch()
-    (axes, _, routes, rows), (threads, tasks) = row_axes, threads_and_tasks(shares)
+    (axes, routes, rows), (threads, tasks) = row_axes, threads_and_tasks(shares)
     n, k, stack = out.shape[-1], x.shape[-1], problem.weight[0].shape[0]
     span = problem.layout.scheme.span if problem.layout else CHUNK
     tiling = _tiling(problem, int8, together, threads, tasks)
-    blocks, height, arithmetic = cut(tiling, together, n, tasks), tiling.height, tiling.arithmetic
+    blocks, height, arithmetic = cut(tiling, together, n, threads, tasks), tiling.height, tiling.arithmetic
     chunks = ceil_div(k, span) * span // CHUNK
     row_size = ceil_div(chunks, tiling.slab_chunks) * tiling.slab_chunks * arithmetic.record
     held = row_size + (4 * n * tiling.parts if tiling.parts > 1 else 0)

@@ -250,8 +250,8 @@ class _Share(NamedTuple):
 
 
 def _share(plan: Plan, job: _Job, task: Value, workspace: Value) -> _Share:
-    block, row_blocks = task // plan.parts, ceil_div(job.rows, plan.block_rows)
-    top, left = block % row_blocks * plan.block_rows, block // row_blocks * plan.block_strips * plan.width
+    block, abreast = task // plan.parts, _column_blocks(plan)
+    top, left = block // abreast * plan.block_rows, block % abreast * plan.block_strips * plan.width
     rows = minimum(job.rows - top, plan.block_rows)
     columns = minimum(plan.n - left, plan.block_strips * plan.width)
     totals = select(plan.parts > 1, job.scratch + plan.partials + task * plan.panel, workspace)
@@ -280,7 +280,9 @@ def multiply_task(job_address: Value, task: Value, workspace: Value) -> None:
                 tile = word(plan.tiles, minimum(share.rows - row, plan.height))
                 x = slab * geometry.slab_size + (share.top + row) * geometry.slab_chunks * plan.record
                 totals = share.totals + 4 * (column * share.rows + row * plan.width)
-                turn = row // plan.height
+                turn, bottom = row // plan.height, minimum(row + plan.height, share.rows)
+                with when(slab == slabs - 1):
+                    _fetch_results(plan, job, share.top + row, share.top + bottom, share.left + column)
                 call(tile, strip_address, job.scratch + plan.prepared + x, geometry.pitch, totals, turn)
     with when(plan.parts == 1):
         _finish_share(plan, job, share)
@@ -303,6 +305,16 @@ def _finish_share(plan: Plan, job: _Job, share: _Share) -> None:
         totals = share.totals + 4 * row * plan.width
         block = write(_Block(totals, 4 * share.rows * plan.width, share.left, share.columns))
         call(plan.finish, job.plan, _header(plan, job, share.top + row), block, job.scale)
+
+
+def _fetch_results(plan: Plan, job: _Job, top: Value, bottom: Value, column: Value) -> None:
+    """Claim the lines that a tile's results will go to, which another core may hold, while it runs."""
+    size = minimum(plan.n - column, plan.width) * plan.out_stride
+    with when(plan.out_stride <= 8):
+        for row in loop(top, bottom):
+            out = read(Header, _header(plan, job, row)).out + column * plan.out_stride
+            for line in loop(0, size, CACHE_LINE):
+                prefetch(out, line, writing=True)
 
 
 def _fetch_start(plan: Plan, job: _Job, column: Word) -> None:

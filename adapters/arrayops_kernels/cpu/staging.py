@@ -262,9 +262,10 @@ def store_first(count: Value, x: Value, address: Value) -> None:
     intrinsic(f"llvm.masked.store.{x.type}.p0", None, x, pointer, I32(1), first_lanes(count, x.type.lanes))
 
 
-def prefetch(base: Word, offset: Word = 0, *, locality: int = 3) -> None:
+def prefetch(base: Word, offset: Word = 0, *, locality: int = 3, writing: bool = False) -> None:
     """Start to read a cache line. Any address is allowed."""
-    intrinsic("llvm.prefetch.p0", None, Value(_pointer(I8, base, offset), I64), I32(0), I32(locality), I32(1))
+    pointer = Value(_pointer(I8, base, offset), I64)
+    intrinsic("llvm.prefetch.p0", None, pointer, I32(int(writing)), I32(locality), I32(1))
 
 
 def atomic_load(address: Word) -> Value:
