@@ -70,12 +70,14 @@ class Matmul:
         weight: The layout's buffers, `(stack, *batch, n_tiles, k_tiles, bytes)`. With no layout, one dense
             array `(stack, *batch, N, K)`.
         index: `batch`. Negative entries count from the end. Without it, `stack` is 1.
+        flipped: The layout holds `(K, N)`, with its groups along N.
         out: `(*batch, M, N)`, a view of the one output.
     """
 
     x: View
     layout: Layout | None
     weight: tuple[View, ...]
+    flipped: bool
     scale: View | None
     bias: View | None
     index: View | None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arrayops_kernels.cpu.compiler import compiled
-from arrayops_kernels.cpu.program import Tables
+from arrayops_kernels.cpu.program import FOREVER
 from arrayops_kernels.cpu.staging import I64, StructT, Value, Word, intrinsic, load, read
 
 _HEAD = object.__basicsize__  # An object's fields follow its header, which ends with its type.
@@ -20,10 +20,7 @@ _API = {  # Places in NumPy's table of C functions.
     "PyDataMem_DefaultHandler": 306,
 }
 
-# Functions point to these until the very end of the interpreter.
-_NAME, _HANDLER = ctypes.create_string_buffer(b"arrayops"), ctypes.create_string_buffer(b"mem_handler")
-FOREVER = Tables()
-ctypes.pythonapi.Py_IncRef(ctypes.py_object((_NAME, _HANDLER, FOREVER)))
+_NAME = "arrayops"
 
 
 class ArrayFields(NamedTuple):
@@ -76,14 +73,16 @@ set_handler = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(_table[_API[
 
 def memory_handler(context: int, malloc: int, calloc: int, realloc: int, free: int) -> object:
     """A capsule with a `PyDataMem_Handler`, which starts with 127 bytes of name and the version, 1."""
-    head = np.frombuffer(_NAME.value.ljust(127, b"\0") + b"\1", np.int64).tolist()
+    head = np.frombuffer(_NAME.encode().ljust(127, b"\0") + b"\1", np.int64).tolist()
     capsule = _api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
-    return capsule(FOREVER.add([*head, context, malloc, calloc, realloc, free]), _HANDLER, None)
+    return capsule(
+        FOREVER.add([*head, context, malloc, calloc, realloc, free]), FOREVER.add_text("mem_handler"), None
+    )
 
 
 @cache
 def _definition(function: Callable[..., Value]) -> int:
-    return FOREVER.add([ctypes.addressof(_NAME), compiled(function), _METH_FASTCALL, 0])
+    return FOREVER.add([FOREVER.add_text(_NAME), compiled(function), _METH_FASTCALL, 0])
 
 
 def builtin(function: Callable[..., Value], words: int, *keep: object) -> Callable[..., Any]:

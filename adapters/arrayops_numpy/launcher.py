@@ -7,21 +7,18 @@ import numpy as np
 
 from arrayops.extend import View
 from arrayops_kernels.cpu import Program
+from arrayops_kernels.cpu.launch import MOST_BUFFERS, NO_MEMORY, handle, run
 from arrayops_kernels.cpu.program import Tables, word
 from arrayops_kernels.cpu.staging import (
-    CACHE_LINE,
     F64,
     I32,
-    I64,
     Value,
     Variable,
     Word,
-    atomic,
     branches,
     call,
     intrinsic,
     leave,
-    load,
     loop,
     read,
     select,
@@ -29,14 +26,9 @@ from arrayops_kernels.cpu.staging import (
     store,
     when,
 )
-from arrayops_numpy.abi import ARRAY_CONSTRUCTOR, FOREVER, ArrayFields, builtin, fields, own_words, python
+from arrayops_numpy.abi import ARRAY_CONSTRUCTOR, ArrayFields, builtin, fields, own_words, python
 
-_MOST_BUFFERS = 16
-_SMALL_SCRATCH = 1 << 13  # Bytes that any thread's stack can spare.
-_KEPT_SCRATCH = 1 << 24  # Bytes that may stay allocated between calls.
 _ABSENT, _ARRAY, _REAL, _INTEGER = range(4)
-
-_SPARE = FOREVER.add([0])
 
 
 class Output(NamedTuple):
@@ -56,9 +48,7 @@ class _Output(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    entry: Word
-    plan: Word
-    scratch: Word
+    program: Word
     brief: Word
     inputs: Word
     kinds: Word
@@ -67,14 +57,13 @@ class _Launch(NamedTuple):
     constructor: Word
     ndarray: Word
     index_error: Word
-    spare: Word
 
 
 def launcher(
     program: Program, inputs: Sequence[View | None], outputs: Sequence[Output]
 ) -> Callable[..., Any]:
     """A function of the inputs, of which trailing Nones may be left out, that returns the new outputs."""
-    assert len(inputs) + len(outputs) <= _MOST_BUFFERS
+    assert len(inputs) + len(outputs) <= MOST_BUFFERS
     tables = Tables()
     described = [
         _Output(
@@ -86,9 +75,7 @@ def launcher(
         for view, dtype, allocate in outputs
     ]
     launch = _Launch(
-        program.entry,
-        program.plan,
-        program.scratch,
+        handle(program),
         program.brief,
         len(inputs),
         tables.add([_kind(view) for view in inputs]),
@@ -97,7 +84,6 @@ def launcher(
         ARRAY_CONSTRUCTOR,
         id(np.ndarray),
         id(IndexError),
-        _SPARE,
     )
     return builtin(_launch, tables.add(launch), tables, program, outputs)
 
@@ -110,54 +96,27 @@ def _kind(view: View | None) -> int:
 
 def _launch(self: Value, arguments: Value) -> Value:
     launch = own_words(_Launch, self)
-    buffers = stack(8 * _MOST_BUFFERS)
+    buffers = stack(8 * MOST_BUFFERS)
     _read_inputs(launch, arguments, buffers)
     result = _allocate_outputs(launch, buffers + 8 * launch.inputs)
-    heap = Variable(0)
-    with when(launch.scratch > _SMALL_SCRATCH):
-        heap.value = _take_scratch(launch)
-        with when(heap.value == 0):
-            python("Py_DecRef", result)
-            leave(python("PyErr_NoMemory"))
-    scratch = select(heap.value == 0, stack(_SMALL_SCRATCH), heap.value + 8 + CACHE_LINE - 1 & -CACHE_LINE)
     thread = Variable(0)
     with when(launch.brief == 0):
         thread.value = python("PyEval_SaveThread")
-    status = call(launch.entry, launch.plan, buffers, scratch)
+    status = run(launch.program, buffers)
     with when(launch.brief == 0):
         python("PyEval_RestoreThread", thread.value)
-    with when(heap.value != 0):
-        _keep_scratch(launch, heap.value)
     with when(status != 0):
         python("Py_DecRef", result)
+        with when(status == NO_MEMORY):
+            leave(python("PyErr_NoMemory"))
         python("PyErr_SetNone", launch.index_error)
         leave(0)
     return result
 
 
-def _take_scratch(launch: _Launch) -> Value:
-    """A block that starts with its size. Fresh pages can cost more than the product, so one block is kept."""
-    block = Variable(atomic("xchg", launch.spare, 0))
-    with when(block.value != 0), when(load(I64, block.value) < launch.scratch):
-        python("PyMem_RawFree", block.value)
-        block.value = 0
-    with when(block.value == 0):
-        block.value = python("PyMem_RawMalloc", launch.scratch + 2 * CACHE_LINE)
-        with when(block.value != 0):
-            store(launch.scratch, block.value)
-    return block.value
-
-
-def _keep_scratch(launch: _Launch, block: Value) -> None:
-    spare = Variable(block)
-    with when(load(I64, block) <= _KEPT_SCRATCH):
-        spare.value = atomic("xchg", launch.spare, block)
-    python("PyMem_RawFree", spare.value)
-
-
 def _read_inputs(launch: _Launch, arguments: Value, buffers: Value) -> None:
     """A number is copied to the stack. An integer that does not fit is clipped, and so stays out of range."""
-    numbers = stack(8 * _MOST_BUFFERS)
+    numbers = stack(8 * MOST_BUFFERS)
     for i in loop(0, launch.inputs):
         kind = word(launch.kinds, i)
         store(numbers + 8 * i, buffers, 8 * i)

@@ -18,6 +18,7 @@ import numpy as np
 
 from arrayops.extend import View
 from arrayops_kernels.cpu.compiler import compiled
+from arrayops_kernels.cpu.program import FOREVER
 from arrayops_kernels.cpu.staging import (
     CACHE_LINE,
     I32,
@@ -38,7 +39,7 @@ from arrayops_kernels.cpu.staging import (
     while_,
 )
 from arrayops_numpy import abi
-from arrayops_numpy.abi import FOREVER, python
+from arrayops_numpy.abi import python
 
 _LARGE = 1 << 23  # Bytes. `malloc` reuses smaller blocks well enough by itself.
 _SLOTS = 4  # Enough for the temporaries of an expression.

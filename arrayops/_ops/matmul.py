@@ -139,8 +139,6 @@ def _kernel(
     ):
         product = replace(product, weight_first=True)  # Kernels stream the weight past a few rows.
     x, weight = (x2, x1) if product.weight_first else (x1, x2)
-    if not dense and weight._transposed == product.weight_first:
-        return None
     launch = find_kernel(_problem(product, x, weight, scale, bias, index, precision), x)
     if launch is None or (dense and not product.weight_first):
         return launch
@@ -260,6 +258,7 @@ def _problem(
         x=rows.broadcast_to((*product.batch, *rows.shape[-2:])),
         layout=layout,
         weight=buffers,
+        flipped=layout is not None and weight._transposed == product.weight_first,
         scale=None if scale is None else operand_view(scale),
         bias=None if bias is None else like_result(operand_view(bias).broadcast_to(product.shape)),
         index=None

@@ -61,6 +61,14 @@ def test_every_format(rng, product, format, panel, precision):
     assert_product(ao.matmul(x, q.mT, precision=precision), host(x), values.mT)
 
 
+@pytest.mark.parametrize("format", ["q4_0", "q5_1", "q4_k", "q6_k"])
+def test_products_over_the_stored_rows(rng, launched, format):
+    for n, k in ((1, 1), (83, 777), (300, 96)):
+        (q, values), x = ragged(rng, format, n, k), normal(np, rng, (PANEL_ROWS, n))
+        assert_product(x @ q, host(x), values)
+        assert launched[-1] == "Matmul"
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_extreme_codes_overflow_no_integer_sum(rng, launched, format):
     blocks = random_blocks(rng, format, (256, 256), fill=np.arange(256))

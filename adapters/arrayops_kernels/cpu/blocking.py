@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from arrayops.extend import CHUNK, TILE_ROWS, Scheme, View, get_num_threads, itemsize
 from arrayops_kernels.cpu.arithmetic import VALUES, Arithmetic, rounded
+from arrayops_kernels.cpu.flipped import flip_panel
 from arrayops_kernels.cpu.floats import ABREAST, across_channels, along_channels, copy_panel
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import ceil_div
@@ -91,6 +92,11 @@ def tile_quantized(scheme: Scheme, int8: bool, rows: int, chunks: int) -> Tiling
         )
     shape, tiling = _panel(rounded(scheme) if int8 else VALUES, chunks, scheme.span // CHUNK)
     return tiling._replace(decode=(decode_panel, scheme, shape))
+
+
+def tile_flipped(scheme: Scheme, chunks: int) -> Tiling:
+    shape, tiling = _panel(VALUES, chunks)
+    return tiling._replace(decode=(flip_panel, scheme, shape))
 
 
 def tile_packed(dtype: str, rows: int, chunks: int) -> Tiling:

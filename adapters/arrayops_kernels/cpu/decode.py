@@ -71,6 +71,7 @@ def _task(dtype: str, job: Value, task: Value, panel: Value) -> None:
                 codes_stride=0,
                 scales_stride=0,
                 width=TILE_ROWS,
+                channel=0,
                 channels=TILE_ROWS,
                 columns=columns,
                 chunks=spans * plan.span // CHUNK,

@@ -1,6 +1,6 @@
 """Weights that are plain numbers: packed in tiles, or lying wherever a dense array has them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -89,21 +89,20 @@ def copy_panel(dtype: str, shape: PanelShape, by_channel: bool, strip_address: V
     arithmetic, columns = shape.arithmetic, _columns(strip)
     each, element, width = arithmetic.columns, arithmetic.element, shape.vectors * lanes
     flips = 0x80808080 if arithmetic.centre else 0
-    turned = columns // (4 * each) * 4 if by_channel else I64(0)  # Steps.
+    adjacent = columns // (4 * each) * 4 if by_channel else I64(0)  # Steps.
     for v in range(shape.vectors) if by_channel else ():
         channels = [minimum(strip.channels - 1, v * lanes + i) for i in range(lanes)]
         sources = [strip.codes + channel * to_channel for channel in channels]
-        for step in loop(0, turned, 4):
+        for step in loop(0, adjacent, 4):
             with when(step * each * size % CACHE_LINE == 0):
                 for source in sources:
                     prefetch(source + strip.codes_ahead, step * each * size, locality=2)
             quads = [load(stored(dtype) * (4 * each), source, step * each * size) for source in sources]
-            words = [widen(_join(quads[i::4]), dtype, element).view(U32) ^ flips for i in range(4)]
-            for i, values in enumerate(_transpose(words)):
+            for i, values in enumerate(turned(quads, lambda x: widen(x, dtype, element).view(U32) ^ flips)):
                 store(values, strip.panel, step * pitch + shape.place(i, v))
     steps = ceil_div(columns, each)
     for whole in branches((to_channel == size) & (strip.channels >= width)):
-        for step in loop(turned, steps):
+        for step in loop(adjacent, steps):
             # Where a word reaches past the last column, it repeats that one, which then meets zeros.
             starts = [strip.codes + minimum(step * each + i, columns - 1) * to_column for i in range(each)]
             runs = [Run(dtype, start, size if whole else to_channel, strip.channels) for start in starts]
@@ -143,8 +142,9 @@ def _mix(a: Value, b: Value, pattern: str) -> Value:
     )
 
 
-def _transpose(rows: Sequence[Value]) -> list[Value]:
-    """Four vectors, as 4 × 4 matrices side by side."""
+def turned(quads: Sequence[Value], words: Callable[[Value], Value] = lambda x: x) -> list[Value]:
+    """From four words for each lane to a vector for each word. `words` makes them from what was loaded."""
+    rows = [words(_join(quads[i::4])) for i in range(4)]
     halves = ("a0 b0 a1 b1", "a2 b2 a3 b3")
     pairs = [(_mix(rows[0], rows[1], half), _mix(rows[2], rows[3], half)) for half in halves]
     return [_mix(a, b, half) for a, b in pairs for half in ("a0 a1 b0 b1", "a2 a3 b2 b3")]

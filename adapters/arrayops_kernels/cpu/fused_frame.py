@@ -103,7 +103,9 @@ class Plan(NamedTuple):
 def task(form: Form, job: Value, index: Value, workspace: Value) -> None:
     grid, real = Grid(job, Plan), stored(form.accumulator)
     numbers = {
-        i: load(F64, word(grid.buffers, i)).astype(real) for i, x in enumerate(form.arrays) if x and x.number
+        i: load(stored(x.dtype), word(grid.buffers, i)).astype(real)
+        for i, x in enumerate(form.arrays)
+        if x and x.number
     }
     for item in items(grid, index):
         (_Across if form.across else _Down)(form, grid, item, numbers, workspace).run()

@@ -15,6 +15,7 @@ from arrayops_kernels.cpu.blocking import (
     shares,
     threads_and_tasks,
     tile_dense,
+    tile_flipped,
     tile_packed,
     tile_quantized,
 )
@@ -69,6 +70,8 @@ def _tiling(problem: Matmul, int8: bool, rows: int, threads: int, tasks: int) ->
         arithmetic = whole(problem.x.dtype, weight.dtype) if problem.out.dtype in _WRAPPING else VALUES
         return tile_dense(weight, arithmetic, rows, ceil_div(k, CHUNK), threads, tasks)
     scheme = problem.layout.scheme
+    if problem.flipped:
+        return tile_flipped(scheme, ceil_div(k, CHUNK))
     chunks = weight.shape[-2] * scheme.span // CHUNK
     return (
         tile_packed(scheme.floats, rows, chunks)
@@ -77,11 +80,15 @@ def _tiling(problem: Matmul, int8: bool, rows: int, threads: int, tasks: int) ->
     )
 
 
-def _weight_strides(problem: Matmul, buffer: View) -> tuple[int, int, int]:
-    """To the next matrix of the stack, tile of channels, and span of columns."""
+def _weight_strides(problem: Matmul, buffer: View) -> tuple[int, int, int, int]:
+    """To the next matrix of the stack, tile of channels, span of columns, and stored tile."""
     if problem.layout is None:
-        return buffer.strides[0], TILE_ROWS * buffer.strides[-2], CHUNK * buffer.strides[-1]
-    return buffer.strides[0], buffer.strides[-3], buffer.shape[-1]
+        to_tile = TILE_ROWS * buffer.strides[-2]
+        return buffer.strides[0], to_tile, CHUNK * buffer.strides[-1], to_tile
+    to_tile = buffer.strides[-3]
+    if problem.flipped:  # The decoding finds its channels by itself.
+        return buffer.strides[0], 0, CHUNK // TILE_ROWS * to_tile, to_tile
+    return buffer.strides[0], to_tile, buffer.shape[-1], to_tile
 
 
 def _build(int8: bool, problem: Matmul) -> Program:
@@ -120,7 +127,8 @@ def _plan(
     x, out, bias, index, scratch = problem.x, problem.out, problem.bias, problem.index, Scratch()
     (axes, routes, rows), (threads, tasks) = row_axes, threads_and_tasks(shares)
     n, k, stack = out.shape[-1], x.shape[-1], problem.weight[0].shape[0]
-    span = problem.layout.scheme.span if problem.layout else CHUNK
+    streams = problem.layout is not None and not problem.flipped
+    span = problem.layout.scheme.span if problem.layout and streams else CHUNK
     tiling = _tiling(problem, int8, together, threads, tasks)
     blocks, height, arithmetic = cut(tiling, together, n, threads, tasks), tiling.height, tiling.arithmetic
     chunks = ceil_div(k, span) * span // CHUNK
@@ -164,7 +172,7 @@ def _plan(
         width=tiling.width,
         slab_spans=tiling.slab_chunks * CHUNK // span,
         ahead_spans=min(ceil_div(_AHEAD, codes_strides[2]), ceil_div(k, span))
-        if problem.layout and tiling.slab_chunks == chunks
+        if streams and tiling.slab_chunks == chunks
         else 0,
         parts=tiling.parts,
         block_rows=blocks.rows,
@@ -187,8 +195,10 @@ def _refuse_tiled(int8: bool, problem: Matmul) -> str | None:
         return "it reads a weight in the tiled layout"
     if "float64" in (problem.x.dtype, problem.out.dtype, layout.scheme.floats):
         return "it accumulates in float32"
-    if int8 and (problem.precision != "int8" or layout.scheme.floats):
-        return "it needs a quantized weight and precision='int8'"
+    if int8 and (problem.precision != "int8" or layout.scheme.floats or problem.flipped):
+        return "it needs precision='int8' and a quantized weight with its groups along the inner axis"
+    if problem.flipped and layout.scheme.floats:
+        return "it reads packed floats only as they were packed"
     return None
 
 

@@ -69,7 +69,7 @@ class Plan(NamedTuple):
     x_stride: Word
     out_stride: Word
     bias_stride: Word
-    codes_strides: Word  # A table: to the next matrix of the stack, tile and span.
+    codes_strides: Word  # A table: to the next matrix of the stack, tile of channels, span, and stored tile.
     scales_strides: Word
     # The blocking.
     record: Word
@@ -334,7 +334,7 @@ def _strip(
     for base, table in ((job.codes, plan.codes_strides), (job.scales, plan.scales_strides)):
         to_tile, to_span = word(table, 1), word(table, 2)
         addresses.append(base + tile * to_tile + span * to_span)
-        strides.append(to_tile)
+        strides.append(word(table, 3))
         next_slab = tiles_on * to_tile + select(last, plan.slab_spans * to_span, 0)
         aheads.append(select(plan.ahead_spans != 0, plan.ahead_spans * to_span, next_slab))
     return Strip(
@@ -343,6 +343,7 @@ def _strip(
         codes_stride=strides[0],
         scales_stride=strides[1],
         width=plan.width,
+        channel=column,
         channels=plan.n - column,
         columns=plan.k - span * plan.span_chunks * CHUNK,
         chunks=minimum(plan.spans - span, plan.slab_spans) * plan.span_chunks,
@@ -371,14 +372,18 @@ def finish(
     block_address: Value,
     scale: Value,
 ) -> None:
-    """Scale, add the bias, activate, round and store. An integer result has none of those."""
+    """Scale, add the bias, activate, round and store. Integers have none of those, and 0 for NaN."""
     plan, row, block = read(Plan, plan_address), read(Header, header), read(_Block, block_address)
     totals = Variable(block.totals)
     factor, scale = row.factor.astype(U32).view(F32), scale.astype(U32).view(F32)
     for strip in loop(block.left, block.left + block.columns, plan.width):
         for column in loop(strip, minimum(strip + plan.width, plan.n), TILE_ROWS):
             y = load(F32 * TILE_ROWS, totals.value, 4 * (column - strip))
-            y = y.view(I32) + factor.view(I32) if "int" in dtype else y * factor * scale
+            y = (
+                select(scale != scale, 0, y.view(I32) + factor.view(I32))
+                if "int" in dtype
+                else y * factor * scale
+            )
             if bias_dtype:
                 y = y + Run(bias_dtype, row.bias, plan.bias_stride, plan.n).load(column, TILE_ROWS)
             y = activation(VectorMaths(dtype), y) if activation else y

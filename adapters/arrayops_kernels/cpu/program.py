@@ -1,5 +1,6 @@
 """Programs: compiled code and the numbers that fit it to one problem."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ class Program:
 
     `buffers` points to the addresses of the problem's inputs and then of its outputs, with any value for
     one that is None. `scratch` is aligned to a cache line. A status other than 0 says that an index was
-    out of range, and that the rows which it selected are NaN.
+    out of range, and that the rows which it selected are NaN, or 0 if they are integers.
 
     Attributes:
         scratch: The bytes that a call needs.
@@ -39,6 +40,15 @@ class Tables:
         """The address of a copy of `words`."""
         self._arrays.append(np.array(words, np.int64))
         return int(self._arrays[-1].__array_interface__["data"][0])
+
+    def add_text(self, text: str) -> int:
+        """The address of a C string."""
+        data = text.encode()
+        return self.add(np.frombuffer(data + bytes(8 - len(data) % 8), np.int64).tolist())
+
+
+FOREVER = Tables()  # For what compiled code reads until the very end of the interpreter.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(FOREVER))
 
 
 class Scratch:

@@ -42,6 +42,7 @@ class Strip(NamedTuple):
 
     Attributes:
         codes_stride: From one tile to the next.
+        channel: The first.
         channels, columns: How many the weight has from here on.
         chunk_size: The bytes of codes in one chunk of a tile.
         codes_ahead: How far on the bytes are that will be needed next.
@@ -52,6 +53,7 @@ class Strip(NamedTuple):
     codes_stride: Word
     scales_stride: Word
     width: Word
+    channel: Word
     channels: Word
     columns: Word
     chunks: Word
@@ -149,8 +151,22 @@ class Packed:
                 [a + span * codes_size for a in codes], [a + span * scales_size for a in scales], *aheads
             )
 
+    def one_chunk(self, index: Value) -> Iterator[list[Chunk]]:
+        """Of a strip that is one tile."""
+        (codes_size, scales_size), chunks = span_sizes(self.scheme), self.scheme.span // CHUNK
+        codes, scales = (
+            self.strip.codes + index // chunks * codes_size,
+            self.strip.scales + index // chunks * scales_size,
+        )
+        return self._span([codes], [scales], codes_size, scales_size, index % chunks)
+
     def _span(
-        self, codes: list[Value], scales: list[Value], codes_ahead: Word, scales_ahead: Word
+        self,
+        codes: list[Value],
+        scales: list[Value],
+        codes_ahead: Word,
+        scales_ahead: Word,
+        only: Value | None = None,
     ) -> Iterator[list[Chunk]]:
         scheme, (codes_size, scales_size) = self.scheme, span_sizes(self.scheme)
         chunks, unit = scheme.span // CHUNK, tiled(scheme).leaves[1].unit
@@ -164,7 +180,7 @@ class Packed:
         ]
         own = _pieces(scheme).get(("scales", CHUNK // scheme.group))
         scales_step = (own[0].byte - _pieces(scheme)["scales", 0][0].byte) * TILE_ROWS if own else 0
-        for chunk in loop(0, chunks):
+        for chunk in loop(0, chunks) if only is None else (only,):
             starts = [address + chunk * (codes_size // chunks) for address in codes]
             for address in starts if codes_ahead is not None else ():
                 for line in range(0, codes_size // chunks, CACHE_LINE):
