@@ -7,6 +7,7 @@ from arrayops._ops.elementwise import erf, gelu, leaky_relu, lookup, multiply, r
 from arrayops._ops.indexing import take
 from arrayops._ops.joining import assign, concat
 from arrayops._ops.matmul import matmul
+from arrayops._ops.moving import to_device
 from arrayops._ops.quantization import from_bytes, pack, quantize
 from arrayops._ops.reductions import logsumexp, max, mean, min, sum
 from arrayops._ops.rows import exp_sum, layer_norm, log_softmax, rms_norm, softmax
@@ -47,4 +48,5 @@ __all__ = [
     "sum",
     "take",
     "tanh",
+    "to_device",
 ]

@@ -1,17 +1,22 @@
 """Adapters and kernels: how a framework offers faster ways to the portable answers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import array_api_compat
+import numpy as np
 
-from arrayops._arrays import Array, Shape, dtype_name, is_number, namespace_of
-from arrayops._problems import Problem, View
+if TYPE_CHECKING:
+    from arrayops._problems import Problem
+    from arrayops._quantized import QuantizedArray
 
-P = TypeVar("P", bound=Problem)
+Array: TypeAlias = Any
+Call: TypeAlias = Callable[..., Any]
+Namespace: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+P = TypeVar("P", bound="Problem")
 ProgramT = TypeVar("ProgramT")
 
 
@@ -30,6 +35,15 @@ class Kernel(Generic[P, ProgramT]):
     build: Callable[[P], ProgramT]
 
 
+def first_kernel(
+    kernels: Sequence[Kernel[Any, ProgramT]], problem: "Problem"
+) -> Kernel[Any, ProgramT] | None:
+    """The first that accepts. None is offered an empty array, so no kernel has to think of that."""
+    if any(view and 0 in view.shape for view in (*problem.inputs, *problem.outputs)):
+        return None
+    return next((k for k in kernels if isinstance(problem, k.solves) and k.refusal(problem) is None), None)
+
+
 class Dispatcher(NamedTuple):
     """The parts of a call, for an adapter that can put together a key more quickly than Python can.
 
@@ -40,29 +54,52 @@ class Dispatcher(NamedTuple):
         quantized: The type whose signature is its integer attribute `_signature`.
     """
 
-    dispatch: Callable[..., Any]
-    plans: dict[Hashable, Callable[..., Any]]
-    plan: Callable[..., Callable[..., Any]]
+    dispatch: Call
+    plans: dict[Hashable, Call]
+    plan: Callable[..., Call]
     quantized: type
 
 
-class Adapter(ABC, Generic[ProgramT]):
-    """Allocates and launches for one framework.
+class Adapter(Generic[ProgramT]):
+    """Allocates and launches for one framework. As it stands, it suits any Array API library.
 
     An instance is found through the entry point group `arrayops.adapters`, under the name of the
-    top-level module that defines the framework's array type.
+    framework's top-level module. It is loaded once that module is imported and arrayops is in use.
+
+    Attributes:
+        fuses: Whether `stage` compiles, so that a definition need not work in pieces that fit a cache.
+        splice: If given, `(target, source, starts)` gives `target` with a block of the same dtype and rank
+            written at `starts`, or unchanged if it does not fit there. It is needed for traced positions.
     """
 
-    @abstractmethod
+    fuses = False
+    splice: Call | None = None
+
+    # Running
+
     def kernels(self) -> Sequence[Kernel[Any, ProgramT]]:
         """The kernels, the preferred ones first."""
+        return ()
 
-    @abstractmethod
-    def bind(self, problem: Problem, program: ProgramT) -> Callable[..., Any]:
+    def bind(self, problem: "Problem", program: ProgramT) -> Call:
         """A function from the problem's inputs to its output, or to a tuple if there are several.
 
-        It raises IndexError where an index that it can read is out of range.
+        It raises IndexError where an index that is `known` is out of range.
         """
+        raise NotImplementedError(f"{type(self).__name__} has kernels, and so needs `bind`")
+
+    def stage(self, definition: Call) -> Call:
+        """A portable definition, as the framework runs it best. It may get its numbers as 0-d arrays."""
+        return definition
+
+    def shortcut(self, dispatcher: Dispatcher) -> Call | None:
+        """A quicker `dispatcher.dispatch`. It is asked for after each new plan, until there is one."""
+        return None
+
+    def forget(self) -> None:
+        """Drop any programs that were built for another number of threads."""
+
+    # What a plan knows of an array
 
     def signature(self, x: Array) -> Hashable:
         """All that a plan may assume about `x`. Each call computes this, so it must be quick."""
@@ -76,70 +113,48 @@ class Adapter(ABC, Generic[ProgramT]):
         """`x` itself if kernels can read it as it lies, or else a copy that they can."""
         return x
 
-    def shortcut(self, dispatcher: "Dispatcher") -> Callable[..., Any] | None:
-        """A quicker `dispatcher.dispatch`. It is asked for after each new plan, until there is one."""
-        return None
+    def known(self, x: Array) -> Array | None:
+        """`x` as an array whose values can be looked at now, or None if they cannot."""
+        return None if array_api_compat.is_lazy_array(x) else x
+
+    def is_weak(self, x: Array) -> bool:
+        """Whether `x` stands for a Python number, and so has no say in a result's dtype."""
+        return False
+
+    # Where arrays are
+
+    def place(self, x: Array) -> Hashable:
+        """What must be equal among operands, or None for an array that goes where the others are."""
+        device: Hashable = array_api_compat.device(x)
+        return device
+
+    def constant(self, values: Any, xp: Namespace, like: Array) -> Array:
+        """Host `values` beside the array `like`."""
+        return xp.asarray(values, device=array_api_compat.device(like))
+
+    def takes_host_weights(self, x: Array) -> bool:
+        """Whether a quantized NumPy array may meet `x`, as a constant."""
+        return False
+
+    def owns(self, device: Any) -> bool:
+        """Whether `device` is of a type that names this framework."""
+        return False
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return np.from_dlpack(x, device="cpu")
+
+    def put(self, x: Array, xp: Namespace, device: Any) -> Array:
+        """A NumPy array or one of the framework's own on `device`, or where it is or by default if None."""
+        return xp.asarray(x) if device is None else xp.asarray(x, device=device)
+
+    def buffer_device(self, q: "QuantizedArray", device: Any) -> Any:
+        """Where the buffers go when `q` is put on `device`."""
+        return device
+
+    def logical_device(self, q: "QuantizedArray") -> Any:
+        """The inverse of `buffer_device`."""
+        return array_api_compat.device(q.buffers[0])
 
     def adopt(self, buffer: Array) -> Array:
         """`buffer`, or a copy that suits a quantized array. Its last two axes must come out contiguous."""
         return buffer
-
-
-class _Portable(Adapter[None]):
-    """For any other Array API library."""
-
-    def kernels(self) -> Sequence[Kernel[Any, None]]:
-        return ()
-
-    def bind(self, problem: Problem, program: None) -> Callable[..., Any]:
-        raise AssertionError("there is no kernel to have built a program")
-
-
-_PORTABLE = _Portable()
-
-
-@cache
-def _installed() -> dict[str, Any]:
-    from importlib.metadata import entry_points  # Slow to import, and the first op is soon enough.
-
-    return {point.name: point for point in entry_points(group="arrayops.adapters")}
-
-
-@cache
-def _adapter_for(kind: type) -> Adapter[Any]:
-    for base in kind.__mro__:
-        if point := _installed().get(base.__module__.partition(".")[0]):
-            adapter: Adapter[Any] = point.load()
-            return adapter
-    return _PORTABLE
-
-
-def adapter_of(x: Array) -> Adapter[Any]:
-    """The adapter for the dense array `x`."""
-    namespace_of(x)  # Refuses what is no array.
-    return _adapter_for(x.__class__)
-
-
-def view_of(x: Array) -> View:
-    """The dense array `x` as a kernel sees it."""
-    shape, dtype, strides = tuple(x.shape), dtype_name(x.dtype, namespace_of(x)), adapter_of(x).strides(x)
-    return View.contiguous(shape, dtype) if strides is None else View(shape, dtype, strides)
-
-
-def operand_view(x: Any, number_dtype: str = "float64") -> View:
-    """`view_of` an array, or the view of a number."""
-    return View((), number_dtype, (), number=True) if is_number(x) else view_of(x)
-
-
-def find_kernel(problem: Problem, like: Array) -> Callable[..., Any] | None:
-    """The best kernel for `problem`, ready to launch on arrays of `like`'s framework.
-
-    There is none for a problem with an empty array in it, so no kernel has to think of that.
-    """
-    if any(view and 0 in view.shape for view in (*problem.inputs, *problem.outputs)):
-        return None
-    adapter = adapter_of(like)
-    for kernel in adapter.kernels():
-        if isinstance(problem, kernel.solves) and kernel.refusal(problem) is None:
-            return adapter.bind(problem, kernel.build(problem))
-    return None

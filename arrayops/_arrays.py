@@ -8,16 +8,17 @@ from typing import Any, TypeAlias
 import array_api_compat
 import numpy as np
 
-Array: TypeAlias = Any
+from arrayops._adapters import Array as Array
+from arrayops._adapters import Namespace as Namespace
+from arrayops._adapters import Shape as Shape
+from arrayops._libraries import adapter_of, library_name
+from arrayops._libraries import namespace_of as namespace_of
+
 DType: TypeAlias = Any
-Namespace: TypeAlias = Any
-Shape: TypeAlias = tuple[int, ...]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = (*FLOATS, *INTEGERS, "bool", "complex64", "complex128")
-
-_namespaces: dict[type, Namespace] = {}
 
 
 def is_number(x: object) -> bool:
@@ -25,28 +26,26 @@ def is_number(x: object) -> bool:
     return isinstance(x, Real) or (isinstance(x, np.generic) and x.dtype.name == "bfloat16")
 
 
-def namespace_of(x: Array, *_: Array) -> Namespace:
-    """The namespace of dense arrays that are known to belong together."""
-    if type(x) not in _namespaces:
-        if isinstance(x, np.ma.MaskedArray):
-            raise TypeError("masked arrays are not supported: pass `x.filled(value)` or `x.data`")
-        if not array_api_compat.is_array_api_obj(x):
-            raise TypeError(f"expected an array, not {type(x).__name__}: pass `numpy.asarray(x)` or the like")
-        _namespaces[type(x)] = array_api_compat.array_namespace(x)
-    return _namespaces[type(x)]
+def is_scalar(x: Any) -> bool:
+    """Whether `x` is a number, or the 0-d array that a framework has made of one."""
+    return is_number(x) or (getattr(x, "ndim", None) == 0 and adapter_of(x).is_weak(x))
+
+
+def known(x: Array | int) -> Array | None:
+    """A number, or an array whose values can be looked at now. It is None for one that is traced or lazy."""
+    return x if is_number(x) else adapter_of(x).known(x)
 
 
 def common_namespace(*arrays: Array) -> Namespace:
     """The namespace of dense `arrays`, which must be of one framework and on one device."""
-    places = [(namespace_of(x), array_api_compat.device(x)) for x in arrays]
+    places = [(namespace_of(x), adapter_of(x).place(x)) for x in arrays]
+    first = next((place for place in places if place[1] is not None), places[0])
     for place in places:
-        if place != places[0]:
-            first, other = (
-                f"{xp.__name__.rpartition('compat.')[2]} on {on}" for xp, on in (places[0], place)
-            )
-            error = ValueError if place[0] is places[0][0] else TypeError
-            raise error(f"operands are in different places, {first} and {other}: move one with `to_device`")
-    return places[0][0]
+        if place[0] is not first[0] or place[1] not in (None, first[1]):
+            names = (library_name(xp) + (f" on {on}" if on else "") for xp, on in (first, place))
+            error = ValueError if place[0] is first[0] else TypeError
+            raise error(f"operands are in different places, {' and '.join(names)}: move one with `to_device`")
+    return first[0]
 
 
 def dtype_name(dtype: DType, xp: Namespace) -> str:
@@ -129,17 +128,46 @@ def along(axis: int, key: object) -> tuple[Any, ...]:
 
 def constant(values: Any, *, like: Array) -> Array:
     """Host `values` beside the array `like`."""
-    return namespace_of(like).asarray(values, device=array_api_compat.device(like))
+    return adapter_of(like).constant(values, namespace_of(like), like)
 
 
 def gather(x: Array, indices: Array, axis: int) -> Array:
     """`take` with indices of any shape, which may be negative."""
     xp = namespace_of(x)
-    flat = xp.reshape(indices, (-1,))
+    flat = _widened(xp.reshape(indices, (-1,)))
     if xp.isdtype(flat.dtype, "signed integer"):
-        flat = xp.astype(flat, xp.result_type(flat.dtype, xp.int32), copy=False)
         flat = xp.where(flat < 0, flat + x.shape[axis], flat)
     return xp.reshape(xp.take(x, flat, axis=axis), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _widened(indices: Array) -> Array:
+    xp = namespace_of(indices)
+    return indices if xp.iinfo(indices.dtype).bits >= 32 else xp.astype(indices, xp.int32)
+
+
+def in_range(indices: Array, size: int) -> tuple[Array, Array]:
+    """For indices that could not be checked: them with 0 for any out of range, and which were within it."""
+    xp, indices = namespace_of(indices), _widened(indices)
+    valid = indices < size
+    if xp.isdtype(indices.dtype, "signed integer"):
+        valid = valid & (indices >= -size)
+    return xp.where(valid, indices, xp.zeros_like(indices)), valid
+
+
+def blank(x: Array, valid: Array, after: int, fill: int = 0) -> Array:
+    """`x` with NaN, or `fill` if it has none, where not `valid`. That broadcasts to all but `after` axes."""
+    xp = namespace_of(x)
+    real = xp.isdtype(x.dtype, ("real floating", "complex floating"))
+    valid = xp.reshape(valid, (*valid.shape, *[1] * after))
+    return xp.where(valid, x, xp.asarray(xp.nan if real else fill, dtype=x.dtype))
+
+
+def select_safely(x: Array, indices: Array, axis: int, fill: int = 0) -> Array:
+    """`gather` for a caller's indices, which are checked if they can be, and otherwise may give blanks."""
+    if check_indices(indices, x.shape[axis]):
+        return gather(x, indices, axis)
+    indices, valid = in_range(indices, x.shape[axis])
+    return blank(gather(x, indices, axis), valid, x.ndim - 1 - axis, fill)
 
 
 def look_up(table: np.ndarray, indices: Array) -> Array:
@@ -158,13 +186,17 @@ def pad(x: Array, size: int, *, axis: int, zeros: bool = False) -> Array:
     return xp.concat([x, xp.broadcast_to(xp.zeros_like(edge) if zeros else edge, tuple(shape))], axis=axis)
 
 
-def check_indices(indices: Array | int, size: int) -> None:
-    """Raise IndexError unless all of `indices` select from an axis of `size`."""
-    extremes = [indices]
-    if not is_number(indices):
-        xp, array = namespace_of(indices), indices
-        unread = array_api_compat.is_lazy_array(array) or 0 in getattr(array, "shape", ())
-        extremes = [] if unread else [xp.min(array), xp.max(array)]
+def check_indices(indices: Array | int, size: int) -> bool:
+    """Raise IndexError unless all of `indices` fit an axis of `size`, and say whether that could be told."""
+    values = known(indices)
+    if values is None:
+        return False
+    extremes = [values]
+    if not is_number(values):
+        extremes = (
+            [] if 0 in values.shape else [getattr(namespace_of(values), f)(values) for f in ("min", "max")]
+        )
     for index in map(int, extremes):
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of range for an axis of size {size}") from None
+    return True

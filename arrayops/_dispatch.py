@@ -2,15 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from operator import attrgetter
-from typing import Any, TypeAlias
+from operator import attrgetter, is_not
+from typing import Any
 
 import numpy as np
 
-from arrayops._adapters import Adapter, Dispatcher, adapter_of
-from arrayops._quantized import QuantizedArray
-
-Call: TypeAlias = Callable[..., Any]
+from arrayops._adapters import Adapter, Array, Dispatcher
+from arrayops._adapters import Call as Call
+from arrayops._libraries import adapter_of, adapters_in_use
+from arrayops._quantized import QuantizedArray, borrowed
 
 _MAX_PLANS = 2048  # A model has a few dozen shapes, and a few more for each length of its KV cache.
 
@@ -51,6 +51,8 @@ run: Call = dispatch
 def _plan(key: Hashable, planner: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Call:
     if any(_is_dense(x) and _readable(x) is not x for x in operands):
         call: Call = lambda *operands: run(planner, options, *map(_readable, operands))  # noqa: E731
+    elif any(map(is_not, borrowed(*operands), operands)):
+        call = lambda *operands: run(planner, options, *borrowed(*operands))  # noqa: E731
     else:
         call = planner(*options, *operands)
     _plans[key] = call
@@ -78,15 +80,17 @@ def _readable(x: Any) -> Any:
     return adapter_of(x).readable(x) if _is_dense(x) else x
 
 
-def quietly(definition: Call) -> Call:
-    """A portable definition that gives infinities and NaNs without NumPy's warnings, as kernels do."""
+def portable(definition: Call, like: Array) -> Call:
+    """A definition for `like`'s framework. Like a kernel, it gives infinities and NaNs with no warning."""
 
     def call(*operands: Any) -> Any:
         with np.errstate(all="ignore"):
             return definition(*operands)
 
-    return call
+    return adapter_of(like).stage(call)
 
 
 def forget_plans() -> None:
     _plans.clear()
+    for adapter in adapters_in_use():
+        adapter.forget()

@@ -55,8 +55,14 @@ class Formula:
 
     apply: Callable[..., Any]
 
+    def __post_init__(self) -> None:
+        FORMULAS[repr(self)] = self
+
     def __repr__(self) -> str:
         return self.apply.__name__
+
+
+FORMULAS: dict[str, Formula] = {}
 
 
 class Activation(NamedTuple):
@@ -113,7 +119,7 @@ def erf(m: Maths, x: Term) -> Term:
 
 @Formula
 def relu(m: Maths, x: Term) -> Term:
-    return _at_least(m, x, 0.0)
+    return m.where(x <= 0, 0.0, x)
 
 
 @Formula
@@ -176,8 +182,10 @@ def minimum(m: RowMaths, x: Term) -> Term:
 
 @Formula
 def logsumexp(m: RowMaths, x: Term) -> Term:
+    """A row of minus infinity meets no NaN on the way, which would spoil its derivative."""
     peak = m.max(x)
-    return m.where(abs(peak) < math.inf, peak + m.log(m.sum(m.decay(x - peak))), peak)
+    finite = abs(peak) < math.inf
+    return peak + m.log(m.where(finite, m.sum(m.decay(x - m.where(finite, peak, 0.0))), 1.0))
 
 
 # Rows
@@ -206,7 +214,7 @@ def log_softmax(m: RowMaths, x: Term, keep: Term | None) -> Term:
 
 @Formula
 def exp_sum(m: RowMaths, x: Term, shift: Term) -> tuple[Term, Term]:
-    weights = m.where(x <= -math.inf, 0.0, m.exp(x - shift))
+    weights = m.exp(m.where(x <= -math.inf, -math.inf, x - shift))
     return weights, m.sum(weights)
 
 

@@ -5,17 +5,19 @@ and of the new arrays that it returns, which are `outputs`. Those are in C order
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from arrayops._arrays import Shape, itemsize
+from arrayops._adapters import Array, Call, Shape, first_kernel
+from arrayops._arrays import dtype_name, is_number, is_scalar, itemsize
 from arrayops._formats.layout import Layout
 from arrayops._formulas import Activation, Formula
+from arrayops._libraries import adapter_of, namespace_of
 
 
 class View(NamedTuple):
     """Elements in a buffer. Strides are in bytes, and may be zero or negative.
 
-    A `number` is passed as a Python scalar instead of an array.
+    A `number` is one value for all elements. NumPy's kernels get it as a Python scalar.
     """
 
     shape: Shape
@@ -51,6 +53,26 @@ class View(NamedTuple):
         view = self.insert(0, (1,) * (len(shape) - len(self.shape)))
         strides = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides, strict=True)]
         return self._replace(shape=shape, strides=tuple(strides))
+
+
+def view_of(x: Array) -> View:
+    """The dense array `x` as a kernel sees it."""
+    shape, dtype, strides = tuple(x.shape), dtype_name(x.dtype, namespace_of(x)), adapter_of(x).strides(x)
+    return View.contiguous(shape, dtype) if strides is None else View(shape, dtype, strides)
+
+
+def operand_view(x: Any, number_dtype: str = "float64") -> View:
+    """`view_of` an array, or the view of a number."""
+    return (
+        View((), number_dtype, (), number=True) if is_number(x) else view_of(x)._replace(number=is_scalar(x))
+    )
+
+
+def find_kernel(problem: "Problem", like: Array) -> Call | None:
+    """The best kernel for `problem`, ready to launch on arrays of `like`'s framework."""
+    adapter = adapter_of(like)
+    kernel = first_kernel(adapter.kernels(), problem)
+    return adapter.bind(problem, kernel.build(problem)) if kernel else None
 
 
 class Problem(Protocol):

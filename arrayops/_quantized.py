@@ -4,25 +4,26 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import count
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 
 import arrayops as ao  # Ops are defined on this type, so its methods reach them only when called.
-from arrayops._adapters import adapter_of
 from arrayops._arrays import (
     Array,
     DType,
     Namespace,
     Shape,
     common_namespace,
+    constant,
     dtype_named,
     is_number,
     namespace_of,
 )
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
+from arrayops._libraries import adapter_of
 
 
 class QuantizedArray:
@@ -45,8 +46,10 @@ class QuantizedArray:
         "_mT",
         "_padding",
         "_signature",
+        "_static",
         "_transposed",
     )
+    _static: "Static"  # Only of an array that `unflatten` made from something else than buffers.
     __array_ufunc__ = None  # NumPy's and CuPy's `@` then defer to ours.
 
     def __init__(
@@ -142,7 +145,7 @@ class QuantizedArray:
 
     @property
     def device(self) -> Any:
-        return array_api_compat.device(self._buffers[0])
+        return adapter_of(self._buffers[0]).logical_device(self)
 
     @property
     def mT(self) -> "QuantizedArray":
@@ -156,6 +159,11 @@ class QuantizedArray:
         if self.ndim != 2:
             raise ValueError(f"`T` needs 2 dimensions, not shape {self.shape}: `mT` swaps the last two")
         return self.mT
+
+    def to_device(self, device: Any, /) -> "QuantizedArray":
+        """The same as the function `to_device`."""
+        moved: QuantizedArray = ao.to_device(self, device)
+        return moved
 
     def to_bytes(self) -> bytes:
         """The format's blocks, row after row: the inverse of `from_bytes`."""
@@ -189,10 +197,90 @@ class QuantizedArray:
         return reduce(self)
 
     def __repr__(self) -> str:
+        if hasattr(self, "_static"):
+            return f"QuantizedArray(format={self._format!r}, buffers={self._buffers})"
         return (
             f"QuantizedArray(shape={self.shape}, format={self._format!r}, dtype={self._dtype}, "
             f"nbytes={self.nbytes}, device={self.device})"
         )
+
+
+class Static(NamedTuple):
+    """All of a quantized array but its buffers.
+
+    Attributes:
+        tiles: The number of tiles along each stored axis that is padded, since such an axis cannot be split.
+    """
+
+    layout: Layout
+    format: str
+    dtype: str
+    transposed: bool
+    padding: tuple[int, int]
+    tiles: tuple[int | None, ...]
+
+
+def flatten(q: QuantizedArray) -> tuple[tuple[Array, ...], Static]:
+    """For a framework that takes arrays apart."""
+    if hasattr(q, "_static"):
+        return q._buffers, q._static
+    tiles = tuple(n if pad else None for n, pad in zip(q._buffers[0].shape[-3:-1], q._padding, strict=True))
+    return q._buffers, Static(q._layout, q._format, q._dtype, q._transposed, q._padding, tiles)
+
+
+def unflatten(static: Static, leaves: Sequence[Any]) -> QuantizedArray:
+    """The inverse of `flatten`. Other leaves than buffers, such as shapes or masks, are only carried."""
+    layout, shapes = static.layout, [getattr(leaf, "shape", ()) for leaf in leaves]
+    if all(
+        array_api_compat.is_array_api_obj(leaf)
+        and leaf.dtype == np.uint8
+        and len(shape) > 2
+        and shape == (*shapes[0][:-1], layout.rows * part.record.size)
+        for leaf, shape, part in zip(leaves, shapes, layout.leaves, strict=True)
+    ):
+        edges = zip(
+            shapes[0][-3:-1], static.tiles, (layout.rows, layout.scheme.span), static.padding, strict=True
+        )
+        matrix = []
+        for tiles, whole, multiple, padding in edges:
+            if whole not in (None, tiles):
+                size = whole * multiple - padding
+                raise ValueError(
+                    f"cannot split a quantized axis of {size}: it must be a multiple of {multiple}"
+                )
+            matrix.append(tiles * multiple - padding)
+        return QuantizedArray(
+            leaves,
+            layout,
+            tuple(matrix),
+            format=static.format,
+            dtype=static.dtype,
+            transposed=static.transposed,
+        )
+    q = object.__new__(QuantizedArray)
+    q._buffers, q._static, q._mT, q._signature = tuple(leaves), static, None, next(_tokens)
+    q._layout, q._format, q._dtype, q._transposed, q._padding, _ = static
+    return q
+
+
+def borrowed(*operands: Any) -> Sequence[Any]:
+    """The operands, with any weights on the host as constants beside the others, where that is allowed."""
+    arrays = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in operands]
+    guests = [
+        isinstance(x, QuantizedArray) and isinstance(a, np.ndarray)
+        for x, a in zip(operands, arrays, strict=True)
+    ]
+    hosts = (
+        [a for a in arrays if array_api_compat.is_array_api_obj(a) and adapter_of(a).takes_host_weights(a)]
+        if any(guests)
+        else []
+    )
+    if not hosts:
+        return operands
+    return [
+        x._with([constant(buffer, like=hosts[0]) for buffer in x.buffers]) if guest else x
+        for x, guest in zip(operands, guests, strict=True)
+    ]
 
 
 _tokens = count()

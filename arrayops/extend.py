@@ -1,23 +1,30 @@
 """All that adapters and kernel packages see of the core."""
 
-from arrayops._adapters import Adapter, Dispatcher, Kernel
-from arrayops._arrays import Array, Shape, itemsize
+from arrayops._adapters import Adapter, Array, Call, Dispatcher, Kernel, Shape, first_kernel
+from arrayops._arrays import FLOATS, accumulator, blank, check_indices, in_range, itemsize
 from arrayops._formats.layout import CHUNK, TILE_ROWS, Layout, Leaf, tiled
 from arrayops._formats.record import Piece
 from arrayops._formats.scheme import Scheme
-from arrayops._formulas import Activation, Formula, Maths, polynomial, width
+from arrayops._formulas import FORMULAS, Activation, Formula, Maths, polynomial, width
+from arrayops._ops.decoding import rows_of, values_of
+from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1
 from arrayops._problems import Decode, Fused, Lookup, Matmul, Problem, Repack, View
+from arrayops._quantized import QuantizedArray, Static, flatten, unflatten
 from arrayops._threads import MAX_THREADS, get_num_threads
 
 __all__ = [
     "CHUNK",
     "EXPM1",
+    "FLOATS",
+    "FORMULAS",
     "MAX_THREADS",
     "TILE_ROWS",
     "Activation",
     "Adapter",
     "Array",
+    "ArrayMaths",
+    "Call",
     "Decode",
     "Dispatcher",
     "Formula",
@@ -30,13 +37,24 @@ __all__ = [
     "Matmul",
     "Piece",
     "Problem",
+    "QuantizedArray",
     "Repack",
     "Scheme",
     "Shape",
+    "Static",
     "View",
+    "accumulator",
+    "blank",
+    "check_indices",
+    "first_kernel",
+    "flatten",
     "get_num_threads",
+    "in_range",
     "itemsize",
     "polynomial",
+    "rows_of",
     "tiled",
+    "unflatten",
+    "values_of",
     "width",
 ]

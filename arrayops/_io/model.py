@@ -64,7 +64,7 @@ def load(path: str | os.PathLike[str], /, *, xp: ModuleType | None = None, devic
 
     `path` is a file, any shard of a GGUF, a safetensors index, or a folder that holds one model. Matrices
     have shape (out, in), and quantized ones stay quantized. Dense arrays are read-only NumPy views of the
-    mapped file, unless `xp` or `device` moves them with `xp.asarray`. `.metadata` has the header's keys.
+    mapped file, unless `xp` or `device` moves them with `to_device`. `.metadata` has the header's keys.
 
     A damaged or unsupported file raises `FormatError`. A tensor of an unsupported type raises it only when
     that tensor is read.

@@ -1,26 +1,33 @@
 """From codes to values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
 
-from arrayops._adapters import find_kernel, view_of
+from arrayops import _dispatch
 from arrayops._arrays import (
     Array,
     DType,
     along,
+    blank,
     cast,
     check_indices,
+    constant,
     float_name,
     gather,
+    in_range,
+    known,
     look_up,
     namespace_of,
     reinterpret,
 )
-from arrayops._dispatch import Call, dispatch, quietly
+from arrayops._dispatch import Call, portable
+from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
-from arrayops._problems import Decode, View
+from arrayops._libraries import adapter_of
+from arrayops._problems import Decode, View, find_kernel, view_of
 from arrayops._quantized import QuantizedArray, namespace_for
 
 SLAB = 1 << 19  # Elements decoded at a time, which as float32 stay in the last-level cache.
@@ -32,7 +39,7 @@ def dequantize(x: Array, /, *, dtype: DType = None) -> Array:
     Values are computed in float32, exactly as the format defines them, and then cast.
     """
     if isinstance(x, QuantizedArray):
-        return dispatch(_plan, (dtype,), x, None)
+        return _dispatch.run(_plan, (dtype,), x, None)
     xp = namespace_of(x)
     return x if dtype is None else cast(x, float_name(dtype, xp, "dtype"))
 
@@ -40,7 +47,7 @@ def dequantize(x: Array, /, *, dtype: DType = None) -> Array:
 def decode_rows(q: QuantizedArray, rows: Array, dtype: DType) -> Array:
     """`take` along the axis of stored rows."""
     try:
-        return dispatch(_plan, (dtype,), q, rows)
+        return _dispatch.run(_plan, (dtype,), q, rows)
     except IndexError:
         check_indices(rows, q._matrix[0])
         raise
@@ -50,6 +57,7 @@ def slabs(q: QuantizedArray, copies: int = 1) -> Iterator[tuple[slice, Quantized
     """Runs of stored rows that are small enough to decode `copies` times over: at least one."""
     (n, k), tile = q._matrix, q._layout.rows
     tiles = max(1, SLAB // max(1, copies * prod(q._batch) * tile * k))
+    tiles = max(tiles, n) if adapter_of(q.buffers[0]).fuses else tiles
     for start in range(0, max(1, n), tiles * tile):
         stop = min(n, start + tiles * tile)
         buffers = [buffer[..., start // tile : -(-stop // tile), :, :] for buffer in q.buffers]
@@ -71,38 +79,48 @@ def _plan(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
     if launch := find_kernel(problem, q.buffers[0]):
         return lambda q, rows: launch(*q._buffers, rows)
 
+    @partial(portable, like=q.buffers[0])
     def definition(q: QuantizedArray, rows: Array | None) -> Array:
-        source = q if rows is None else _select(q, rows)
-        parts = [cast(_values(slab), name) for _, slab in slabs(source)]
-        values = xp.reshape(xp.concat(parts, axis=-2), (*batch, *chosen, k))
+        if rows is None:
+            values = xp.concat(
+                [cast(values_of(s._layout, s.buffers, *s._matrix), name) for _, s in slabs(q)], axis=-2
+            )
+        else:
+            values = cast(rows_of(q._layout, q.buffers, n, k, rows), name)
         return xp.moveaxis(values, -1, len(batch)) if q._transposed else values
 
-    return quietly(definition)
+    def checked(q: QuantizedArray, rows: Array) -> Array:
+        check_indices(rows, n)
+        return definition(q, rows)
+
+    return definition if rows is None else checked
 
 
-def _select(q: QuantizedArray, rows: Array) -> QuantizedArray:
-    """The stored `rows`, flattened, touching only their tiles."""
-    xp, layout, (n, k), axis = namespace_of(rows), q._layout, q._matrix, q.ndim - 2
-    check_indices(rows, n)
-    rows = xp.astype(xp.reshape(rows, (-1,)), xp.int64 if rows.dtype == xp.uint64 else xp.int32)
-    rows, count = xp.where(rows < 0, rows + n, rows), rows.shape[0]
-    tiles = [gather(buffer, rows // layout.rows, axis) for buffer in q.buffers]
-    places = xp.arange(count, dtype=rows.dtype, device=q.device) * layout.rows + rows % layout.rows
-    records = [gather(records, places, axis) for records in layout.untile(tiles, count * layout.rows)]
-    return q._with(layout.tile(records), (count, k))
+def rows_of(layout: Layout, buffers: Sequence[Array], n: int, k: int, rows: Array) -> Array:
+    """`values_of` some stored rows, touching only their tiles. Rows out of range give NaN."""
+    xp, axis, (chosen, valid) = namespace_of(rows), buffers[0].ndim - 3, in_range(rows, n)
+    chosen = xp.astype(xp.reshape(chosen, (-1,)), xp.int32)
+    chosen, count = xp.where(chosen < 0, chosen + n, chosen), chosen.shape[0]
+    parts, step = [], max(1, count if adapter_of(rows).fuses else SLAB // max(1, layout.rows * k))
+    for start in range(0, max(1, count), step):
+        some = chosen[start : min(start + step, count)]
+        tiles, size = [gather(buffer, some // layout.rows, axis) for buffer in buffers], some.shape[0]
+        places = constant(np.arange(size, dtype=np.int32), like=rows) * layout.rows + some % layout.rows
+        records = [gather(records, places, axis) for records in layout.untile(tiles, size * layout.rows)]
+        parts.append(values_of(layout, layout.tile(records), size, k))
+    values = xp.reshape(xp.concat(parts, axis=-2), (*buffers[0].shape[:axis], *rows.shape, k))
+    return values if known(rows) is not None else blank(values, valid, 1)
 
 
-def _values(q: QuantizedArray) -> Array:
+def values_of(layout: Layout, buffers: Sequence[Array], n: int, k: int) -> Array:
     """The stored matrices in float32, or in the dtype that they were packed from."""
-    (n, k), scheme = q._matrix, q.scheme
+    xp, scheme = namespace_of(*buffers), layout.scheme
     if scheme.floats:
-        (records,) = q._layout.untile(q.buffers, n)
+        (records,) = layout.untile(buffers, n)
         *rows, spans, size = records.shape
-        return reinterpret(namespace_of(records).reshape(records, (*rows, spans * size)), scheme.floats)[
-            ..., :k
-        ]
-    fields = q._layout.read(q.buffers, n)
-    xp, spans = namespace_of(*q.buffers), tuple(fields["codes"].shape[:-1])
+        return reinterpret(xp.reshape(records, (*rows, spans * size)), scheme.floats)[..., :k]
+    fields = layout.read(buffers, n)
+    spans = tuple(fields["codes"].shape[:-1])
     levels = look_up(np.asarray(scheme.levels, np.float32), fields["codes"])
     values = xp.reshape(levels, (*spans, scheme.span // scheme.group, scheme.group))
     values = values * _per_group(fields, "scales", scheme)

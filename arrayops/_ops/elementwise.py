@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from arrayops import _dispatch, _formulas
-from arrayops._adapters import find_kernel, view_of
-from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, gather, is_number, namespace_of, promote
-from arrayops._dispatch import Call, quietly
+from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, gather, is_scalar, namespace_of, promote
+from arrayops._dispatch import Call, portable
 from arrayops._formulas import Activation, Formula
 from arrayops._ops.fusing import broadcast, densely, floating, fuse
-from arrayops._problems import Lookup, View
+from arrayops._problems import Lookup, View, find_kernel, view_of
 from arrayops._quantized import namespace_for
 
 
@@ -99,10 +98,10 @@ def _plan(formula: Formula, x: Array, *slope: float) -> Call:
     if call := densely(partial(_dispatch.run, _plan, (formula,)), x, *slope):
         return call
     xp = namespace_of(x)
-    if slope and not is_number(slope[0]):
+    if slope and not is_scalar(slope[0]):
         raise TypeError(f"negative_slope must be a number, not {type(slope[0]).__name__}")
     if formula is _formulas.tanh and dtype_name(x.dtype, xp).startswith("complex"):
-        return quietly(xp.tanh)
+        return portable(xp.tanh, x)
     return fuse(formula, (x, *slope), tuple(x.shape), each=floating(x))
 
 
@@ -113,10 +112,12 @@ def _plan_multiply(x1: Any, x2: Any) -> Call:
     for x in arrays:
         namespace_of(x)
     xp, shape = namespace_for(*arrays), broadcast(x1=x1, x2=x2)
-    names = [dtype_name(x.dtype, xp) for x in arrays]
-    if set(names) <= set(FLOATS) and not any(isinstance(x, complex) for x in (x1, x2)):
+    names = [dtype_name(x.dtype, xp) for x in [x for x in arrays if not is_scalar(x)] or arrays]
+    if set(names) <= set(FLOATS) and not any(
+        "complex" in str(getattr(x, "dtype", type(x))) for x in (x1, x2)
+    ):
         return fuse(_formulas.multiply, (x1, x2), shape, each=promote(*names))
-    return quietly(lambda x1, x2: xp.asarray(x1 * x2))
+    return portable(lambda x1, x2: xp.asarray(x1 * x2), arrays[0])
 
 
 def _plan_lookup(table: Array, codes: Array) -> Call:
@@ -133,4 +134,4 @@ def _plan_lookup(table: Array, codes: Array) -> Call:
         out = View.contiguous(view.shape, entries.dtype, like=view)
         if launch := find_kernel(Lookup(entries, view, (out,)), codes):
             return launch
-    return lambda table, codes: gather(table, xp.astype(codes, xp.int32), 0)
+    return portable(lambda table, codes: gather(table, codes, 0), table)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from arrayops._adapters import find_kernel, operand_view
 from arrayops._arrays import (
     Array,
     Shape,
@@ -18,10 +17,10 @@ from arrayops._arrays import (
     is_number,
     namespace_of,
 )
-from arrayops._dispatch import Call, quietly
+from arrayops._dispatch import Call, portable
 from arrayops._formulas import Formula, Term, width
 from arrayops._ops.decoding import dequantize
-from arrayops._problems import Fused, View
+from arrayops._problems import Fused, View, find_kernel, operand_view
 from arrayops._quantized import QuantizedArray, namespace_for
 
 _SUMMED_AT_ONCE = 32  # Terms that can be added one by one in float32 within a millionth.
@@ -141,7 +140,7 @@ def fuse(
         values = [cast(xp.reshape(xp.asarray(term), view.shape), view.dtype) for term, view in pairs]
         return values[0] if len(values) == 1 else tuple(values)
 
-    return quietly(definition)
+    return portable(definition, arrays[0])
 
 
 def _widen(x: Any, like: Array, shape: Shape, dtype: str) -> Array | None:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
-import array_api_compat
-
 from arrayops._arrays import (
     INTEGERS,
     Array,
@@ -15,15 +13,17 @@ from arrayops._arrays import (
     constant,
     dtype_name,
     float_name,
-    gather,
+    known,
     normalize_axis,
+    select_safely,
 )
 from arrayops._ops.decoding import decode_rows, dequantize, slabs
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._quantized import QuantizedArray, borrowed, namespace_for
 
 Key: TypeAlias = tuple[Any, ...]
 
 ALL = slice(None)
+_BLANK = 0xFF  # Bytes that decode to NaN.
 
 
 def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType = None) -> Array:
@@ -36,6 +36,7 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
         IndexError: For an index out of range.
     """
     namespace_for(indices)
+    x, indices = borrowed(x, indices)
     xp = namespace_for(x, indices)
     if _kind(indices) not in INTEGERS:
         raise TypeError(f"indices must be integers, not {_kind(indices)}")
@@ -43,20 +44,20 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
         raise ValueError(f"take needs an axis for an array of shape {tuple(x.shape)}")
     axis = normalize_axis(axis or 0, x.ndim)
     if isinstance(x, QuantizedArray) and axis == x._row_axis:
-        return decode_rows(x, constant(indices, like=x.buffers[0]), dtype)
-    check_indices(indices, x.shape[axis])
+        return decode_rows(x, xp.asarray(indices), dtype)
     if not isinstance(x, QuantizedArray):
-        taken = gather(x, indices, axis)
+        taken = select_safely(x, indices, axis)
         return taken if dtype is None else cast(taken, dtype_name(dtype, xp))
     if axis < x.ndim - 2:
         name = None if dtype is None else float_name(dtype, xp, "dtype")
-        return x._with([gather(buffer, indices, axis) for buffer in x.buffers], dtype=name)
-    columns = [gather(dequantize(slab, dtype=dtype), indices, x.ndim - 1) for _, slab in slabs(x)]
+        return x._with([select_safely(buffer, indices, axis, _BLANK) for buffer in x.buffers], dtype=name)
+    columns = [select_safely(dequantize(slab, dtype=dtype), indices, x.ndim - 1) for _, slab in slabs(x)]
     taken = xp.concat(columns, axis=x.ndim - 2)
     return xp.moveaxis(taken, x.ndim - 2, -1) if x._transposed else taken
 
 
 def getitem(q: QuantizedArray, key: Any) -> Array:
+    q = borrowed(q, *(key if isinstance(key, tuple) else (key,)))[0]
     keys = expand_key(q, key)
     if keys is None:
         return dequantize(q)[key]
@@ -64,14 +65,14 @@ def getitem(q: QuantizedArray, key: Any) -> Array:
     sliced = isinstance(rows, slice) and isinstance(columns, slice)
     if rows is None or columns is None or not (sliced or _separable(keys)):
         return select(dequantize(q), keys)
-    q = q._with([select(buffer, batch) for buffer in q.buffers]) if batch else q
+    q = q._with([select(buffer, batch, _BLANK) for buffer in q.buffers]) if batch else q
     if isinstance(rows, slice):
         q = _slice_rows(q, rows)
         if sliced and columns == slice(0, q._matrix[1], 1):
             return q
         values = dequantize(q)
     else:
-        values = take(q, constant(rows, like=q.buffers[0]), axis=q._row_axis)
+        values = take(q, rows if _is_array(rows) else constant(rows, like=q.buffers[0]), axis=q._row_axis)
     return select(values, (*[ALL] * (q.ndim - 2 if q._transposed else values.ndim - 1), columns))
 
 
@@ -104,12 +105,12 @@ def split_key(q: QuantizedArray, keys: Key) -> tuple[Key, Any, Any]:
     return (keys[:-2], keys[-1], keys[-2]) if q._transposed else (keys[:-2], keys[-2], keys[-1])
 
 
-def select(x: Array, keys: Key) -> Array:
+def select(x: Array, keys: Key, fill: int = 0) -> Array:
     """Index a dense array's leading axes. The standard mixes no arrays with slices, but it has `take`."""
     arrays = [i for i, k in enumerate(keys) if _is_array(k)]
     if arrays and _separable(keys):
         (i,) = arrays
-        return gather(select(x, (*keys[:i], ALL, *keys[i + 1 :])), keys[i], _advanced(keys)[0])
+        return select_safely(select(x, (*keys[:i], ALL, *keys[i + 1 :])), keys[i], _advanced(keys)[0], fill)
     return x[keys if sum(k is not None for k in keys) == x.ndim else (*keys, ...)]
 
 
@@ -135,7 +136,7 @@ def _entry(key: Any, x: Array) -> Any:
         kind = _kind(key) if _is_array(key) else type(key).__name__
         raise IndexError(f"an index must be of integers or booleans, or a slice, not {kind}")
     namespace_for(x, key)
-    return key if key.ndim or _kind(key) == "bool" or array_api_compat.is_lazy_array(key) else int(key)
+    return key if key.ndim or _kind(key) == "bool" or known(key) is None else int(key)
 
 
 def _is_array(key: Any) -> bool:

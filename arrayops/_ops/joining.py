@@ -13,18 +13,24 @@ from arrayops._arrays import (
     Array,
     Shape,
     cast,
+    check_indices,
     constant,
     dtype_name,
     is_number,
+    known,
     namespace_of,
     normalize_axis,
     promote,
 )
 from arrayops._dispatch import Call
+from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.indexing import ALL, covering_tiles, expand_key, select, split_key
 from arrayops._quantized import QuantizedArray, namespace_for
 
+_WHOLE_ROWS = (
+    "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: `dequantize` first"
+)
 _NOT_INTEGERS = (slice, list, type(None), type(...))
 
 
@@ -95,8 +101,14 @@ def assign(
 def _assign(target: Array, source: Array, index: Any) -> Array:
     if isinstance(target, QuantizedArray):
         return _assign_quantized(target, source, index)
-    xp = namespace_of(target)
-    index = expand_key(target, index) or index
+    namespace_of(target)
+    index, values = expand_key(target, index) or index, _like(target, source)
+    with np.errstate(over="ignore"):
+        return _set(target, index, values)
+
+
+def _like(target: Array, source: Array) -> Array:
+    """`source` as a number, or as an array of the target's dtype beside it."""
     if isinstance(source, np.generic):
         source = source.item()
     if is_number(source):
@@ -104,11 +116,11 @@ def _assign(target: Array, source: Array, index: Any) -> Array:
     else:
         source = dequantize(source)
         kind = dtype_name(source.dtype, namespace_of(source))
-    name = dtype_name(target.dtype, xp)
+    name = dtype_name(target.dtype, namespace_of(target))
     if kind != name and _rank(kind) > _rank(name):
         raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
     with np.errstate(over="ignore"):
-        return _set(target, index, source if is_number(source) else _beside(source, target, name))
+        return source if is_number(source) else _beside(source, target, name)
 
 
 def _rank(dtype: str) -> int:
@@ -125,19 +137,61 @@ def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *lead
     before, length, size = (ALL,) * axis, source.shape[axis], shape[axis]
     direct = type(target) is type(source) is np.ndarray and target.dtype == source.dtype and not leading
 
+    splice = adapter_of(target.buffers[0] if isinstance(target, QuantizedArray) else target).splice
+
     def run(target: Array, source: Array, start: Array | int, *leading: Array | int) -> Array:
-        start = operator.index(start)
-        if not 0 <= start <= size - length:
+        traced = splice is not None and known(start) is None
+        first = 0 if traced else operator.index(start)
+        if not 0 <= first <= size - length:
             raise IndexError(
-                f"a run from {start} to {start + length} is out of range for an axis of size {size}"
+                f"a run from {first} to {first + length} is out of range for an axis of size {size}"
             )
-        key = (*leading, *before, slice(start, start + length), ...)
+        key = (*leading, *before, slice(first, first + length), ...)
         if direct and target.flags.writeable:
             target[key] = source
             return target
+        if splice and (traced or not isinstance(target, QuantizedArray)):
+            return _splice(splice, target, source, leading, axis, start)
         return _assign(target, source, key)
 
     return run
+
+
+def _splice(
+    splice: Call, target: Array, source: Array, leading: Sequence[Any], axis: int, start: Array | int
+) -> Array:
+    for index, size in zip(leading, target.shape, strict=False):
+        check_indices(index, size)
+    starts = [i + size * (i < 0) for i, size in zip(leading, target.shape, strict=False)]
+    axis, starts = axis + len(leading), [*starts, *[0] * axis, start]
+
+    def write(old: Array, new: Array) -> Array:
+        """`new` lacks the leading axes, and broadcasts along all but the run's."""
+        block = [
+            1 if i < len(leading) else new.shape[i - len(leading)] if i == axis else n
+            for i, n in enumerate(old.shape)
+        ]
+        return splice(
+            old, namespace_of(old).broadcast_to(new, tuple(block)), [*starts, *[0] * (old.ndim - axis - 1)]
+        )
+
+    if not isinstance(target, QuantizedArray):
+        return write(target, _like(target, source))
+    _check_alike("assign", [target, source])
+    layout, new = target._layout, [_beside(buffer, target.buffers[0], "uint8") for buffer in source.buffers]
+    stored = list(target._stored.shape)
+    if axis >= target.ndim - 2:
+        if axis != target._row_axis or len(leading) > target.ndim - 2:
+            raise ValueError(_WHOLE_ROWS)
+        axis, starts = target.ndim - 2, [*starts[: target.ndim - 2], start]
+    stored[axis] = source._stored.shape[axis - len(leading)]
+    _check_fit(source, tuple(stored[len(leading) :]))
+    if axis < target.ndim - 2 and source._matrix == target._matrix:
+        return target._with(list(map(write, target.buffers, new)))
+    records = map(
+        write, layout.untile(target.buffers, target._matrix[0]), layout.untile(new, source._matrix[0])
+    )
+    return target._with(layout.tile(list(records)))
 
 
 def _beside(source: Array, target: Array, dtype: str) -> Array:
@@ -172,11 +226,18 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         namespace_for(source)
     (n, k), layout, keys = target._matrix, target._layout, expand_key(target, index)
     batch, key, columns = split_key(target, keys) if keys else ((), None, None)
-    if not isinstance(key, int | slice) or not isinstance(columns, slice) or columns != slice(0, k, 1):
-        raise ValueError(
-            "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: "
-            "`dequantize` first"
-        )
+    if (
+        not isinstance(columns, slice)
+        or columns != slice(0, k, 1)
+        or key is None
+        or getattr(key, "shape", None)
+    ):
+        raise ValueError(_WHOLE_ROWS)
+    if not isinstance(key, int | slice):  # A traced row may be in any tile.
+        _check_alike("assign", [target._stored, source])
+        old = layout.untile(target.buffers, n)
+        new = layout.untile([_beside(b, old[0], "uint8") for b in source.buffers], source._matrix[0])
+        return target._with(layout.tile([_set(a, (*batch, key), b) for a, b in zip(old, new, strict=True)]))
     # An integer drops the axis of rows, which leaves the groups along the last axis even of a transpose.
     _check_alike("assign", [target if isinstance(key, slice) else target._stored, source])
     rows = range(n)[key if isinstance(key, slice) else slice(key, key + 1 or None)]

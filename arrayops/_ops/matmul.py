@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from arrayops import _dispatch
-from arrayops._adapters import find_kernel, operand_view, view_of
 from arrayops._arrays import (
     FLOATS,
     INTEGERS,
@@ -20,21 +19,24 @@ from arrayops._arrays import (
     Shape,
     accumulator,
     along,
+    blank,
     cast,
     check_indices,
     dtype_name,
     float_name,
     gather,
+    in_range,
     is_number,
+    known,
     namespace_of,
     promote,
 )
-from arrayops._dispatch import Call, quietly
+from arrayops._dispatch import Call, portable
 from arrayops._formulas import Activation
 from arrayops._ops.decoding import dequantize, slabs
 from arrayops._ops.elementwise import activation_key, as_activation
 from arrayops._ops.fusing import ArrayMaths
-from arrayops._problems import Matmul, View
+from arrayops._problems import Matmul, View, find_kernel, operand_view, view_of
 from arrayops._quantized import QuantizedArray, namespace_for
 
 PRECISIONS = ("full", "float16", "int8")
@@ -124,7 +126,15 @@ def _plan(
 
     if isinstance(bias, QuantizedArray) or all(isinstance(x, QuantizedArray) for x in (x1, x2)):
         return again
-    return _kernel(product, x1, x2, scale, bias, index, precision) or quietly(partial(_definition, product))
+    if launch := _kernel(product, x1, x2, scale, bias, index, precision):
+        return launch
+    definition = portable(partial(_definition, product), x2 if weight_first else x1)
+
+    def checked(x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
+        check_indices(index, (x1 if weight_first else x2).shape[0])
+        return definition(x1, x2, scale, bias, index)
+
+    return definition if index is None else checked
 
 
 def _kernel(
@@ -279,8 +289,9 @@ def _over_index(index: View, ndim: int, batch: Shape) -> View:
 def _definition(product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
     x, weight = (x2, x1) if product.weight_first else (x1, x2)
     xp, wide = namespace_of(x), product.accumulator
-    if index is not None:
-        check_indices(index, weight.shape[0])
+    valid = None
+    if index is not None and known(index) is None:
+        index, valid = in_range(index, weight.shape[0])
     if isinstance(weight, QuantizedArray):
         result = _by_slabs(cast(x, wide), weight, index, product)
     else:
@@ -291,6 +302,8 @@ def _definition(product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, 
         result = result + _widen(bias, wide)
     if product.activation:
         result = product.activation(ArrayMaths(x, product.dtype), result)
+    if valid is not None:
+        result = blank(result, valid, weight.ndim - 2 + (x.ndim > 1))
     return cast(xp.asarray(result), product.dtype)
 
 

@@ -1,5 +1,6 @@
 """Quantized arrays from values and from a format's bytes, and back to bytes."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from math import prod
@@ -8,24 +9,29 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from arrayops._adapters import find_kernel, view_of
+from arrayops import _dispatch
 from arrayops._arrays import (
     Array,
     Shape,
     cast,
     dtype_name,
     float_name,
+    is_number,
+    known,
     namespace_of,
     normalize_axis,
     pad,
     reinterpret,
 )
-from arrayops._dispatch import Call, dispatch
+from arrayops._dispatch import Call, portable
 from arrayops._formats import FORMATS, PACKED, Format, find_format
 from arrayops._formats.layout import Layout, tiled, unpacked
 from arrayops._formats.rounding import Encoder
+from arrayops._formats.scheme import Scheme
+from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize
-from arrayops._problems import Repack, View
+from arrayops._ops.moving import on_host
+from arrayops._problems import Repack, View, find_kernel, view_of
 from arrayops._quantized import QuantizedArray
 
 _ENCODED_AT_ONCE = 1 << 17  # Elements. An encoder's temporaries then stay in cache.
@@ -38,11 +44,11 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
     takes `axis=-2` and is used as `x @ q`. An axis of any length is padded in memory.
 
     Raises:
-        ValueError: For a value that is not finite or is too large for the format's scales.
+        ValueError: For a value that is not finite or is too large for the format's scales. Where
+            the values are traced, its block becomes NaN instead.
     """
     chosen, x = find_format(format), dequantize(x)
-    xp, scheme = namespace_of(x), chosen.layout.scheme
-    dtype = float_name(x.dtype, xp, "x")
+    float_name(x.dtype, namespace_of(x), "x")
     if chosen.encoder is None:
         names = ", ".join(name for name, known in FORMATS.items() if known.encoder)
         raise NotImplementedError(
@@ -53,24 +59,11 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
     if normalize_axis(axis, x.ndim) < x.ndim - 2:
         raise ValueError(f"axis must be one of the last two of shape {tuple(x.shape)}, not {axis}")
     transposed = axis % x.ndim == x.ndim - 2
-    stored = xp.matrix_transpose(x) if transposed else x
-    shape, source = tuple(stored.shape), unpacked(scheme)
-    rows = xp.reshape(stored, (prod(shape[:-1]), shape[-1]))
-    step, parts = max(1, _ENCODED_AT_ONCE // max(1, shape[-1])), []
-    for start in range(0, max(1, rows.shape[0]), step):
-        try:
-            parts.append(_encode(rows[start : min(start + step, rows.shape[0]), :], chosen, chosen.encoder))
-        except _OutOfRange as error:
-            row, column, low, high = error.args
-            *batch, n = (int(i) for i in np.unravel_index(start + row, shape[:-1]))
-            position = (*batch, column, n) if transposed else (*batch, n, column)
-            raise ValueError(
-                f"cannot quantize {float(x[position]):g} at {position}: "
-                f"{chosen.layout.name} holds finite values from {low:g} to {high:g} there"
-            ) from None
-    fields = zip(zip(*parts, strict=True), source.shapes(shape), strict=True)
-    buffers = [xp.reshape(xp.concat(field), field_shape) for field, field_shape in fields]
-    return _pack(buffers, source, chosen, shape[-2:], dtype, transposed)
+    result: tuple[QuantizedArray, Array] = _dispatch.run(_plan_quantize, (chosen, transposed), x)
+    q, within = result
+    if known(within) is not None and not within:
+        raise _out_of_range(x, chosen, transposed)
+    return q
 
 
 def pack(b: Array, /) -> QuantizedArray:
@@ -118,7 +111,7 @@ def to_bytes(q: QuantizedArray) -> bytes:
         )
     if q.shape[-1] % q.scheme.span:
         raise ValueError(f"rows of {q.format} are a multiple of {q.scheme.span} long, not shape {q.shape}")
-    return np.from_dlpack(_blocks(q), device="cpu").tobytes()
+    return on_host(_blocks(q)).tobytes()
 
 
 def reduce(q: QuantizedArray) -> tuple[Any, ...]:
@@ -133,55 +126,99 @@ def restore(blocks: Array, format: str, matrix: Shape, dtype: str, transposed: b
     )
 
 
-class _OutOfRange(Exception):
-    """Its arguments are the row, the column and the two limits."""
+def _plan_quantize(format: Format, transposed: bool, x: Array) -> Call:
+    """The call also says whether all values were within the format's limits."""
+    xp, source = namespace_of(x), unpacked(format.layout.scheme)
+    dtype, at_once = dtype_name(x.dtype, xp), prod(x.shape) if adapter_of(x).fuses else _ENCODED_AT_ONCE
+
+    def definition(x: Array) -> tuple[QuantizedArray, Array]:
+        stored = xp.matrix_transpose(x) if transposed else x
+        shape = tuple(stored.shape)
+        count, step = prod(shape[:-1]), max(1, at_once // max(1, shape[-1]))
+        rows = xp.reshape(stored, (count, shape[-1]))
+        runs = [rows[start : min(start + step, count), :] for start in range(0, max(1, count), step)]
+        *parts, within = zip(*(_encode(_groups(run, format), format) for run in runs), strict=True)
+        fields = zip(parts, source.shapes(shape), strict=True)
+        buffers = [xp.reshape(xp.concat(field), field_shape) for field, field_shape in fields]
+        return _pack(buffers, source, format, shape[-2:], dtype, transposed), functools.reduce(
+            operator.and_, within
+        )
+
+    return portable(definition, x)
 
 
-@np.errstate(all="ignore")
-def _encode(rows: Array, format: Format, encoder: Encoder) -> list[Array]:
-    """The buffers of the unpacked layout."""
-    xp, scheme, (n, k) = namespace_of(rows), format.layout.scheme, rows.shape
-    count = -(-k // scheme.group)
-    groups = xp.reshape(pad(cast(rows, "float32"), count * scheme.group, axis=-1), (n, count, scheme.group))
-    if n * k and not array_api_compat.is_lazy_array(rows):
-        _check_range(groups, format, encoder)
-    fields, buffers = encoder.encode(groups, scheme), []
+def _groups(rows: Array, format: Format) -> Array:
+    group = format.layout.scheme.group
+    count = -(-rows.shape[-1] // group)
+    padded = pad(cast(rows, "float32"), count * group, axis=-1)
+    return namespace_of(rows).reshape(padded, (*rows.shape[:-1], count, group))
+
+
+def _encode(groups: Array, format: Format) -> list[Array]:
+    """The buffers of the unpacked layout, and whether all groups fit. Any other gets every bit set."""
+    xp, scheme, bad = namespace_of(groups), format.layout.scheme, None
+    assert format.encoder
+    if not _plainly_within(groups, format.encoder, scheme):
+        bad = xp.any(_outside(groups, format)[0], axis=-1, keepdims=True)
+        groups = xp.where(bad, xp.zeros_like(groups), groups)
+    fields, buffers = format.encoder.encode(groups, scheme), []
     for name, kind in scheme.fields.items():
         values = fields[name]
+        if bad is not None:
+            values = xp.where(bad, xp.full_like(values, (1 << kind.bits) - 1), values)
         if kind.bits > 8:
             values = xp.concat([values & 0xFF, values >> 8], axis=-1)
         buffers.append(xp.astype(values, xp.uint8, copy=False))
-    return buffers
+    return [*buffers, True if bad is None else ~xp.any(bad)]
 
 
-def _check_range(groups: Array, format: Format, encoder: Encoder) -> None:
-    xp, scheme = namespace_of(groups), format.layout.scheme
+def _plainly_within(groups: Array, encoder: Encoder, scheme: Scheme) -> bool:
+    """A quick look at the extremes, where the values can be seen."""
+    xp = namespace_of(groups)
+    if 0 in groups.shape or known(groups) is None:
+        return 0 in groups.shape
     low, high = encoder.limits(xp.min(groups), scheme)
-    if xp.min(groups) >= low and xp.max(groups) <= min(high, -low):
-        return
+    return bool(xp.min(groups) >= low and xp.max(groups) <= min(high, -low))
+
+
+def _outside(groups: Array, format: Format) -> tuple[Array, float, Array]:
+    """Which values the format cannot hold, and its limits."""
+    xp = namespace_of(groups)
+    assert format.encoder
     lowest = xp.min(xp.where(xp.isfinite(groups), groups, xp.zeros_like(groups)), axis=-1, keepdims=True)
-    low, high = encoder.limits(lowest, scheme)
-    outside = xp.reshape(~((groups >= low) & (groups <= high)), (-1,))
-    if xp.any(outside):
-        first = int(xp.argmax(xp.astype(outside, xp.uint8)))
-        limit = xp.reshape(xp.zeros_like(groups) + high, (-1,))[first]
-        raise _OutOfRange(*divmod(first, groups.shape[1] * scheme.group), low, float(limit))
+    low, high = format.encoder.limits(lowest, format.layout.scheme)
+    return ~((groups >= low) & (groups <= high)), low, high
+
+
+@np.errstate(all="ignore")
+def _out_of_range(x: Array, format: Format, transposed: bool) -> ValueError:
+    xp = namespace_of(x)
+    groups = _groups(xp.matrix_transpose(x) if transposed else x, format)
+    outside, low, high = _outside(groups, format)
+    first = int(xp.argmax(xp.astype(outside, xp.uint8)))
+    *batch, n, group, column = (int(i) for i in np.unravel_index(first, groups.shape))
+    limit = high if is_number(high) else float(high[(*batch, n, group, 0)])
+    column += group * groups.shape[-1]
+    position = (*batch, column, n) if transposed else (*batch, n, column)
+    return ValueError(
+        f"cannot quantize {float(x[position]):g} at {position}: "
+        f"{format.layout.name} holds finite values from {low:g} to {limit:g} there"
+    )
 
 
 def _pack(
     buffers: Sequence[Array], source: Layout, format: Format, matrix: Shape, dtype: str, transposed: bool
 ) -> QuantizedArray:
     layout = tiled(source.scheme)
-    packed = dispatch(_plan_repack, (source, layout, matrix[0]), *buffers)
+    packed = _dispatch.run(_plan_repack, (source, layout, matrix[0]), *buffers)
     return QuantizedArray(
         packed, layout, matrix, format=format.layout.name, dtype=dtype, transposed=transposed
     )
 
 
 def _blocks(q: QuantizedArray) -> Array:
-    return dispatch(_plan_repack, (q._layout, (FORMATS | PACKED)[q.format].layout, q._matrix[0]), *q.buffers)[
-        0
-    ]
+    options = q._layout, (FORMATS | PACKED)[q.format].layout, q._matrix[0]
+    return _dispatch.run(_plan_repack, options, *q.buffers)[0]
 
 
 def _plan_repack(source: Layout, target: Layout, n: int, *buffers: Array) -> Call:
@@ -191,5 +228,5 @@ def _plan_repack(source: Layout, target: Layout, n: int, *buffers: Array) -> Cal
     if launch := find_kernel(Repack(source, target, n, tuple(map(view_of, buffers)), outputs), buffers[0]):
         return launch if len(outputs) > 1 else lambda *buffers: (launch(*buffers),)
     if [leaf.record for leaf in source.leaves] == [leaf.record for leaf in target.leaves]:
-        return lambda *buffers: target.tile(source.untile(buffers, n))
-    return lambda *buffers: target.write(source.read(buffers, n))
+        return portable(lambda *buffers: target.tile(source.untile(buffers, n)), buffers[0])
+    return portable(lambda *buffers: target.write(source.read(buffers, n)), buffers[0])

@@ -15,7 +15,7 @@ from arrayops._arrays import (
     namespace_of,
     normalize_axis,
 )
-from arrayops._dispatch import Call, quietly
+from arrayops._dispatch import Call, portable
 from arrayops._formulas import Formula
 from arrayops._ops.fusing import densely, floating, fuse
 
@@ -80,4 +80,4 @@ def _plan(formula: Formula, axis: Axes, keepdims: bool, dtype: DType, x: Array) 
     if result not in others and given not in others:
         floating(x)
     options = {} if dtype is None else {"dtype": dtype_named(result, xp)}
-    return quietly(lambda x: xp.asarray(getattr(xp, name)(x, axis=axes, keepdims=keepdims, **options)))
+    return portable(lambda x: xp.asarray(getattr(xp, name)(x, axis=axes, keepdims=keepdims, **options)), x)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from arrayops import _dispatch, _formulas
-from arrayops._arrays import Array, accumulator, dtype_name, is_number, namespace_of
+from arrayops._arrays import Array, accumulator, dtype_name, is_scalar, namespace_of
 from arrayops._dispatch import Call
 from arrayops._formulas import Formula
 from arrayops._ops.fusing import broadcast, densely, floating, fuse
@@ -71,7 +71,7 @@ def _plan_exp_sum(axis: Axes, x: Array, shift: Array | float) -> Call:
     if call := densely(partial(_dispatch.run, _plan_exp_sum, (axis,)), x, shift):
         return call
     dtype = floating(x)
-    if not is_number(shift):
+    if not is_scalar(shift):
         floating(shift, "shift")
     shape = broadcast(x=x, shift=shift)
     axes = normalize_axes(axis, len(shape))
@@ -89,7 +89,7 @@ def _plan_norm(formula: Formula, x: Array, *others: Any) -> Call:
     }
     for name, operand in given.items():
         floating(operand, name)
-    if not is_number(eps):
+    if not is_scalar(eps):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     _check_fits(x, **given)
     return fuse(formula, (x, *others), tuple(x.shape), normalize_axes(-1, x.ndim), each=dtype)

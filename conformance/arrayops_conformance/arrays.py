@@ -19,7 +19,8 @@ def dtype_of(xp, name):
     """Skips the test if the library has no such dtype."""
     if array_api_compat.is_numpy_namespace(xp):
         return host_dtype(name)
-    if not hasattr(xp, name):
+    listed = name.endswith("float16") or name in xp.__array_namespace_info__().dtypes()
+    if not (listed and hasattr(xp, name)):
         pytest.skip(f"{xp.__name__} has no {name}")
     return getattr(xp, name)
 
@@ -27,6 +28,8 @@ def dtype_of(xp, name):
 def array(xp, values, dtype=None):
     """A copy of host `values` in the library."""
     values = np.array(values, dtype and host_dtype(dtype))
+    if dtype is None and values.dtype == np.int64:  # Indices, which take the library's default.
+        return xp.asarray(values)
     return xp.asarray(values, dtype=dtype_of(xp, values.dtype.name))
 
 

@@ -72,7 +72,8 @@ def _compile(function: Callable[..., Any], constants: tuple[Hashable, ...]) -> A
     wrapper = FunctionType(_wrapper.__code__, {"__name__": __name__, "staged": staged})
     # Numba sees only this file change, and its processes race for file names within one function's cache.
     # A name that covers all that the code depends on settles both.
-    identity = repr((function.__module__, constants, target().name, machine(), _sources()))
+    package = Path(inspect.getfile(function)).parent
+    identity = repr((function.__module__, constants, target().name, machine(), _sources(package)))
     wrapper.__qualname__ = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
     try:
         return numba.cfunc(numba.int64(*_WORDS), cache=True)(wrapper)
@@ -81,10 +82,10 @@ def _compile(function: Callable[..., Any], constants: tuple[Hashable, ...]) -> A
 
 
 @cache
-def _sources() -> str:
-    """A digest of the code that kernels are generated from."""
-    core, adapters = Path(arrayops.extend.__file__).parent, Path(__file__).parent
+def _sources(package: Path) -> str:
+    """A digest of the code that a package's functions are generated from."""
+    core, kernels = Path(arrayops.extend.__file__).parent, Path(__file__).parent
     digest = hashlib.sha256()
-    for path in sorted((*core.rglob("*.py"), *adapters.rglob("*.py"))):
+    for path in sorted({path for folder in (core, kernels, package) for path in folder.rglob("*.py")}):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -179,6 +179,7 @@ def _ring(seat: Value) -> None:
 
 def _serve(seat: Value) -> None:
     """A worker's life. It sleeps by waiting for its bell, a lock that stays held."""
+    intrinsic("llvm.reset.fpenv", None)  # The thread that started it may flush subnormals, as XLA's do.
     polls = Variable(0)
     with while_(lambda: seat != 0):
         with when(_has_tasks(atomic_load(seat + _RUN))):

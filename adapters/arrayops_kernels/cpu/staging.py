@@ -211,6 +211,12 @@ def intrinsic(name: str, result: Type | None, *args: Value) -> Value:
     return Value(builder.call(function, [a.ir for a in args]), result or BOOL)
 
 
+def symbol(name: str) -> Value:
+    """The address that the process has given a name, which code from the cache on disk finds as well."""
+    builder = BUILDER.get()
+    return Value(builder.ptrtoint(ir.GlobalVariable(builder.module, I8.llvm, name), I64.llvm), I64)
+
+
 def call(address: Word, *args: Word, result: Type = I64) -> Value:
     """Call the C function at `address`."""
     builder, values = BUILDER.get(), [I64(a).ir for a in args]

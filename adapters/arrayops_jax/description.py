@@ -1,0 +1,54 @@
+"""Problems as text. Compiled XLA code holds no address of ours, so that another process can run it."""
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from arrayops.extend import (
+    FORMULAS,
+    Activation,
+    Decode,
+    Formula,
+    Fused,
+    Layout,
+    Matmul,
+    Problem,
+    Scheme,
+    View,
+    tiled,
+)
+
+_BUILDERS: dict[str, Any] = {
+    "Layout": lambda scheme: tiled(scheme),
+    "Formula": lambda name: FORMULAS[name],
+    **{kind.__name__: kind for kind in (Activation, Decode, Fused, Matmul, Scheme, View)},
+}
+
+
+def describe(problem: Problem) -> str:
+    return json.dumps(_plain(problem), separators=(",", ":"))
+
+
+def understand(text: str) -> Problem:
+    problem: Problem = _rich(json.loads(text))
+    return problem
+
+
+def _plain(x: Any) -> Any:
+    name = type(x).__name__
+    if name not in _BUILDERS:
+        return list(map(_plain, x)) if isinstance(x, tuple) else x
+    if isinstance(x, Layout):
+        parts: dict[str, Any] = {"scheme": x.scheme}
+    elif isinstance(x, Formula):
+        parts = {"name": repr(x)}
+    else:
+        parts = x._asdict() if hasattr(x, "_asdict") else {f.name: getattr(x, f.name) for f in fields(x)}
+    return {name: {key: _plain(part) for key, part in parts.items()}}
+
+
+def _rich(x: Any) -> Any:
+    if not isinstance(x, dict):
+        return tuple(map(_rich, x)) if isinstance(x, list) else x
+    ((name, parts),) = x.items()
+    return _BUILDERS[name](**{key: _rich(part) for key, part in parts.items()})
