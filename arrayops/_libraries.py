@@ -1,17 +1,15 @@
 """From an array to its library's namespace and adapter."""
 
-import importlib.util
 import sys
-from collections.abc import Sequence
-from functools import cache
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
 from arrayops._adapters import Adapter, Array, Namespace
+from arrayops._importing import after_import
 
 _PORTABLE: Adapter[Any] = Adapter()
 
@@ -47,7 +45,7 @@ def adapter_for(xp: Namespace) -> Adapter[Any]:
 
 
 def adapters_in_use() -> list[Adapter[Any]]:
-    return [point.load() for name, point in _installed().items() if name in sys.modules]
+    return [point.load() for name, point in _installed().items() if sys.modules.get(name)]
 
 
 @cache
@@ -60,43 +58,5 @@ def _installed() -> dict[str, Any]:
 
     points = {point.name: point for point in entry_points(group="arrayops.adapters")}
     for name, point in points.items():
-        if name in sys.modules:
-            point.load()
-        else:
-            sys.meta_path.insert(0, _AfterImport(point))
+        after_import(name, partial(import_module, point.module))
     return points
-
-
-class _AfterImport:
-    """A finder that loads an entry point once the module of its name has been imported."""
-
-    def __init__(self, point: Any) -> None:
-        self._point, self._asking = point, False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name != self._point.name or self._asking:
-            return None
-        self._asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._asking = False
-        if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._point)  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    """Stands in for a module's own loader until the module runs."""
-
-    def __init__(self, loader: Any, point: Any) -> None:
-        self._loader, self._point = loader, point
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        importlib.import_module(self._point.module)  # It may be the one that is importing the framework.

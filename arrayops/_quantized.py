@@ -232,7 +232,7 @@ def unflatten(static: Static, leaves: Sequence[Any]) -> QuantizedArray:
     """The inverse of `flatten`. Other leaves than buffers, such as shapes or masks, are only carried."""
     layout, shapes = static.layout, [getattr(leaf, "shape", ()) for leaf in leaves]
     if all(
-        array_api_compat.is_array_api_obj(leaf)
+        callable(getattr(leaf, "__array_namespace__", None))
         and leaf.dtype == np.uint8
         and len(shape) > 2
         and shape == (*shapes[0][:-1], layout.rows * part.record.size)

@@ -6,6 +6,7 @@ from arrayops._formats.layout import CHUNK, TILE_ROWS, Layout, Leaf, tiled
 from arrayops._formats.record import Piece
 from arrayops._formats.scheme import Scheme
 from arrayops._formulas import FORMULAS, Activation, Formula, Maths, polynomial, width
+from arrayops._importing import after_import
 from arrayops._ops.decoding import rows_of, values_of
 from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1
@@ -44,6 +45,7 @@ __all__ = [
     "Static",
     "View",
     "accumulator",
+    "after_import",
     "blank",
     "check_indices",
     "first_kernel",

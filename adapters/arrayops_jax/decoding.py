@@ -36,8 +36,10 @@ class Rows(Op):
 
     def axes(self, xs: Sequence[Any]) -> Axes:
         batch, chosen = names("b", xs[0].ndim - 3), ("n",) if xs[-1] is None else names("i", xs[-1].ndim)
-        buffers = [(*batch, "n" if xs[-1] is None else None, "k", None)] * (len(xs) - 1)
-        return Axes([*buffers, chosen], [(*batch, *chosen, "k")], range(len(xs)))
+        buffers = [(*batch, "n", "k", None)] * (len(xs) - 1)
+        return Axes(
+            [*buffers, chosen], [(*batch, *chosen, "k")], range(len(xs)), () if xs[-1] is None else ("n",)
+        )
 
     def definition(self, *xs: Array | None) -> list[Array]:
         stored = self.layout, unfolded(xs[:-1]), *matrix_of(self.layout, self.padding, xs[0])

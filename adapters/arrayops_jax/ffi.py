@@ -40,6 +40,7 @@ from arrayops_kernels.cpu.staging import (
     while_,
     write,
 )
+from arrayops_kernels.cpu.subnormals import subnormals_kept
 
 _TARGET = "arrayops"
 _VERSIONS = [(0, minor) for minor in range(3, 7)]  # Those whose headers agree with the structs below.
@@ -190,7 +191,9 @@ def _handle(version: tuple[int, int], address: Value) -> None:
             taken.value = taken.value + 1
     for i in loop(0, frame.result_count):
         store(word(word(frame.results, i), _BUFFER_DATA), buffers, 8 * (entry.inputs + i))
-    with when(run(entry.program, buffers) == NO_MEMORY):
+    with subnormals_kept():
+        status = run(entry.program, buffers)
+    with when(status == NO_MEMORY):
         fail(state.no_memory, _RESOURCE_EXHAUSTED)
 
 

@@ -68,7 +68,12 @@ class Formulated(Op):
 
     def axes(self, xs: Operands) -> Axes:
         labels = names("a", len(self._shape(xs)))
-        return Axes([labels] * len(xs), [labels] * len(self.kinds), range(len(xs)))
+        return Axes(
+            [labels] * len(xs),
+            [labels] * len(self.kinds),
+            range(len(xs)),
+            tuple(labels[axis] for axis in self.reduced),
+        )
 
     def definition(self, *xs: Array | None) -> list[Array]:
         def widened(x: Array, number: bool) -> Array:

@@ -23,11 +23,13 @@ class Axes(NamedTuple):
 
     Attributes:
         priority: The positions of the operands, starting with the one that is dearest to move.
+        reduced: The labels along which a device would have only a part of the answer.
     """
 
     operands: Sequence[Labels]
     results: Sequence[Labels]
     priority: Sequence[int]
+    reduced: Labels
 
 
 class Op(ABC):

@@ -23,7 +23,7 @@ Given = tuple[bool, ...]  # For each of an op's operands, whether the primitive 
 def apply(op: Op, *xs: Array | None) -> list[Array]:
     arrays, given = [x for x in xs if x is not None], tuple(x is not None for x in xs)
     if mesh := sharding.explicit_mesh(arrays):
-        return sharding.explicitly(op, mesh, xs)
+        return sharding.explicitly(op, partial(apply, op), mesh, xs)
     # Under `shard_map`, an operand that is the same on each device gets the sum of their cotangents.
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     lacking = [tuple(frozenset().union(*varying) - own) for own in varying]
@@ -85,13 +85,12 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, op: Op, given: Given) ->
 
 
 def _lower(cpu: bool, context: Any, *values: Any, op: Op, given: Given) -> Any:
-    def through(function: Call) -> Any:
+    def through(function: Call, context: Any = context) -> Any:
         return mlir.lower_fun(lambda *xs: function(*_spread(xs, given)))(context, *values)
 
-    scope = context.module_context.axis_context
-    if op.packed and sharding.is_automatic(scope):
-        return through(partial(sharding.automatically, op))
-    if cpu and sharding.is_local(scope):
+    if op.packed and (spread := sharding.with_mesh(context)):
+        return through(partial(sharding.automatically, op, partial(apply, op)), spread)
+    if cpu and sharding.is_local(context.module_context.axis_context):
         from arrayops_jax.lowering import custom_call  # It brings in the compiler.
 
         types: Operands = _spread(context.avals_in, given)

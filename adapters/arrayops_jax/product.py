@@ -63,7 +63,10 @@ class Product(Op):
         n, k = (label if label in stored else None for label in "nk")
         weights, result = [(None, *batch, *stored, None)[: xs[1].ndim]] * (len(xs) - 4), (*batch, "m", n)
         return Axes(
-            [(*batch, "m", k), *weights, (), result, batch], [result], (1, 0, len(xs) - 1, len(xs) - 2)
+            [(*batch, "m", k), *weights, (), result, batch],
+            [result],
+            (1, 0, len(xs) - 1, len(xs) - 2),
+            ("k",),
         )
 
     def definition(self, *xs: Any) -> list[Array]:

@@ -1,4 +1,7 @@
-"""Ops on arrays that are spread over devices. A quantized weight stays where it is."""
+"""Ops on arrays that are spread over devices. A quantized weight stays where it is.
+
+`run` is the op on the arrays of one device.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,12 +14,12 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from arrayops.extend import Array
+from arrayops.extend import Array, Call
 from arrayops_jax.op import Labels, Op, Operands
 
 
 class _Split(NamedTuple):
-    """How each operand and result is sharded, and the mesh axes over which partial sums are left."""
+    """How each operand and result is sharded, and the mesh axes that split a reduction."""
 
     operands: list[PartitionSpec | None]
     results: list[PartitionSpec]
@@ -27,12 +30,23 @@ def is_local(scope: Any) -> bool:
     """Whether code that is being lowered sees only one device's arrays."""
     if isinstance(scope, mlir.SPMDAxisContext):
         return all(size == 1 or name in scope.manual_axes for name, size in scope.mesh.shape.items())
-    return not is_automatic(scope)
+    return bool(scope.num_devices == 1)
 
 
-def is_automatic(scope: Any) -> bool:
-    """Whether XLA decides all that is spread over several devices."""
-    return isinstance(scope, mlir.ShardingContext) and scope.num_devices > 1
+def with_mesh(context: Any) -> Any:
+    """Where XLA spreads arrays over a mesh, a lowering context in which `automatically` can be lowered.
+
+    JAX names the devices only for its own primitives. Just their number and the mesh's shape matter.
+    """
+    module, meshes = context.module_context, [kind.sharding.mesh for kind in context.avals_in]
+    scope = module.axis_context
+    if not isinstance(scope, mlir.ShardingContext) or scope.num_devices == 1:
+        return None
+    mesh, devices = next((m for m in meshes if m.size == scope.num_devices), None), jax.devices()
+    if mesh is None or len(devices) < mesh.size:
+        return None
+    scope = mlir.ShardingContext(mesh.size, scope.device_assignment or tuple(devices[: mesh.size]), mesh)
+    return context.replace(module_context=module.replace(axis_context=scope))
 
 
 def explicit_mesh(arrays: Sequence[Array]) -> Any:
@@ -60,39 +74,33 @@ def _split(op: Op, xs: Sequence[Any], specs: Sequence[Any], mesh: Any) -> _Split
         )
 
     operands = [None if x is None else spec(labels, x) for labels, x in zip(axes.operands, xs, strict=True)]
-    return _Split(operands, list(map(spec, axes.results, op.results(xs))), chosen.get("k", ()))
+    summed = tuple(name for label in axes.reduced for name in chosen.get(label, ()))
+    return _Split(operands, list(map(spec, axes.results, op.results(xs))), summed)
 
 
-def _locally(op: Op, summed: tuple[str, ...], *xs: Array | None) -> list[Array]:
-    from arrayops_jax.primitive import apply  # Which lowers through this module.
-
-    return [lax.psum(y, summed) if summed else y for y in apply(op, *xs)]
+def _locally(run: Call, summed: tuple[str, ...], *xs: Array | None) -> list[Array]:
+    return [lax.psum(y, summed) if summed else y for y in run(*xs)]
 
 
-def explicitly(op: Op, mesh: Any, xs: Operands) -> list[Array]:
+def explicitly(op: Op, run: Call, mesh: Any, xs: Operands) -> list[Array]:
     """Where shardings are part of the types."""
     split = _split(op, xs, [None if x is None else jax.typeof(x).sharding.spec for x in xs], mesh)
     with jax.sharding.use_abstract_mesh(mesh):
-        if not op.packed:
-            return list(
-                jax.sharding.auto_axes(op.definition, axes=mesh.explicit_axes, out_sharding=split.results)(
-                    *xs
-                )
+        if split.summed and not op.linear:
+            if op.packed:
+                return op.differentiable(*xs)
+            by_xla = jax.sharding.auto_axes(
+                op.definition, axes=mesh.explicit_axes, out_sharding=split.results
             )
-        if not op.linear:
-            return op.differentiable(*xs)
-        xs = [
-            x if x is None else jax.sharding.reshard(x, spec)
-            for x, spec in zip(xs, split.operands, strict=True)
-        ]
-        local = partial(_locally, op, split.summed)
-        specs: Any = tuple(split.operands)
-        return jax.shard_map(
+            return list(by_xla(*xs))
+        local, specs = partial(_locally, run, split.summed), tuple(split.operands)
+        by_us = jax.shard_map(
             local, in_specs=specs, out_specs=split.results, axis_names={*mesh.explicit_axes}
-        )(*xs)
+        )
+        return list(by_us(*jax.tree.map(jax.sharding.reshard, tuple(xs), specs)))
 
 
-def automatically(op: Op, *xs: Array | None) -> list[Array]:
+def automatically(op: Op, run: Call, *xs: Array | None) -> list[Array]:
     """Where XLA chooses the shardings, and asks for each device's code while it compiles."""
     if not op.linear:
         return op.differentiable(*xs)
@@ -100,10 +108,10 @@ def automatically(op: Op, *xs: Array | None) -> list[Array]:
     def partition(mesh: Any, types: Sequence[Any], _: Any) -> Any:
         split = _split(op, types, [getattr(getattr(x, "sharding", None), "spec", ()) for x in types], mesh)
         operands, results = jax.tree.map(partial(NamedSharding, mesh), (tuple(split.operands), split.results))
-        return mesh, partial(_locally, op, split.summed), results, operands
+        return mesh, partial(_locally, run, split.summed), results, operands
 
     rule, sizes = _rule(op, xs)
-    function = custom_partitioning(lambda *xs: op.definition(*xs))
+    function = custom_partitioning(lambda *xs: run(*xs))
     function.def_partition(partition, sharding_rule=rule, **sizes)
     return list(function(*xs))
 

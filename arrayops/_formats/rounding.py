@@ -36,6 +36,11 @@ def _float16_bits(x: Array) -> Array:
     return sign | (xp.astype(exponent, xp.int32) << 10) + xp.astype(steps, xp.int32)
 
 
+def _divided(x: Array, n: int) -> Array:
+    """`x / n`. A compiler that can see `n` multiplies by its reciprocal instead, which rounds otherwise."""
+    return x / (x * 0 + n)
+
+
 def _reciprocal(scale: Array) -> Array:
     """1 / scale, or 0 where that would overflow."""
     xp = namespace_of(scale)
@@ -59,7 +64,7 @@ def _by_range(groups: Array, scheme: Scheme) -> dict[str, Array]:
     """The levels run from the minimum to the maximum."""
     xp = namespace_of(groups)
     low = xp.min(groups, axis=-1, keepdims=True)
-    scale = (xp.max(groups, axis=-1, keepdims=True) - low) / scheme.levels[-1]
+    scale = _divided(xp.max(groups, axis=-1, keepdims=True) - low, scheme.levels[-1])
     codes = _truncate((groups - low) * _reciprocal(scale) + 0.5, scheme)
     return {"codes": codes, "scales": _float16_bits(scale), "offsets": _float16_bits(-low)}
 
@@ -67,7 +72,7 @@ def _by_range(groups: Array, scheme: Scheme) -> dict[str, Array]:
 def _by_magnitude(groups: Array, scheme: Scheme) -> dict[str, Array]:
     """The largest magnitude becomes the highest level, and ties round away from zero."""
     xp = namespace_of(groups)
-    scale = xp.max(xp.abs(groups), axis=-1, keepdims=True) / scheme.levels[-1]
+    scale = _divided(xp.max(xp.abs(groups), axis=-1, keepdims=True), scheme.levels[-1])
     exact = groups * _reciprocal(scale)
     levels = xp.trunc(2 * exact) - xp.trunc(exact)
     return {"codes": xp.astype(levels - scheme.levels[0], xp.uint8), "scales": _float16_bits(scale)}

@@ -86,6 +86,7 @@ def activation_key(function: Callable[..., Any]) -> Any:
 def as_activation(key: Any) -> Activation:
     """What an `activation_key` stands for."""
     function, *options = key if isinstance(key, tuple) and key else (key,)
+    function = inspect.unwrap(function)  # As `jax.jit(silu)` has it.
     if function not in _ACTIVATIONS:
         names = ", ".join(known.__name__ for known in _ACTIVATIONS)
         raise TypeError(f"activation must be one of arrayops' {names}, or a partial of one, not {function!r}")

@@ -102,9 +102,21 @@ def _assign(target: Array, source: Array, index: Any) -> Array:
     if isinstance(target, QuantizedArray):
         return _assign_quantized(target, source, index)
     namespace_of(target)
-    index, values = expand_key(target, index) or index, _like(target, source)
+    keys, values = expand_key(target, index), _like(target, source)
+    if keys and not any(getattr(key, "ndim", 0) for key in keys):
+        blind = tuple(0 if hasattr(key, "dtype") else key for key in keys)
+        shape = np.broadcast_to(0, target.shape)[blind].shape
+        while getattr(values, "ndim", 0) > len(shape) and values.shape[0] == 1:
+            values = values[0, ...]
+        _check_broadcast(getattr(values, "shape", ()), shape)
     with np.errstate(over="ignore"):
-        return _set(target, index, values)
+        return _set(target, keys or index, values)
+
+
+def _check_broadcast(source: Shape, shape: Shape) -> None:
+    pairs = zip(reversed(source), reversed(shape), strict=False)
+    if len(source) > len(shape) or any(n not in (1, full) for n, full in pairs):
+        raise ValueError(f"a source of shape {tuple(source)} does not fit into shape {shape}")
 
 
 def _like(target: Array, source: Array) -> Array:
@@ -135,6 +147,7 @@ def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *lead
     if source.ndim != len(shape):
         raise ValueError(f"a run of shape {tuple(source.shape)} does not fit into shape {shape}")
     before, length, size = (ALL,) * axis, source.shape[axis], shape[axis]
+    _check_broadcast(source.shape, (*shape[:axis], length, *shape[axis + 1 :]))
     direct = type(target) is type(source) is np.ndarray and target.dtype == source.dtype and not leading
 
     splice = adapter_of(target.buffers[0] if isinstance(target, QuantizedArray) else target).splice
@@ -237,7 +250,9 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         _check_alike("assign", [target._stored, source])
         old = layout.untile(target.buffers, n)
         new = layout.untile([_beside(b, old[0], "uint8") for b in source.buffers], source._matrix[0])
-        return target._with(layout.tile([_set(a, (*batch, key), b) for a, b in zip(old, new, strict=True)]))
+        return target._with(
+            layout.tile([_assign(a, b, (*batch, key)) for a, b in zip(old, new, strict=True)])
+        )
     # An integer drops the axis of rows, which leaves the groups along the last axis even of a transpose.
     _check_alike("assign", [target if isinstance(key, slice) else target._stored, source])
     rows = range(n)[key if isinstance(key, slice) else slice(key, key + 1 or None)]

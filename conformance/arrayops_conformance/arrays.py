@@ -39,7 +39,9 @@ def normal(xp, rng, shape, dtype="float32"):
 
 def host(x):
     """The values of a dense or quantized array as float64."""
-    x = ao.dequantize(x)
+    x = ao.dequantize(x) if isinstance(x, ao.QuantizedArray) else x
+    if hasattr(x, "__array__") and isinstance(x.dtype, np.dtype):
+        return np.asarray(x).astype(np.float64)
     if not isinstance(x, np.ndarray | np.generic):
         xp = array_api_compat.array_namespace(x)
         narrow = xp.isdtype(x.dtype, "real floating") and xp.finfo(x.dtype).bits < 32

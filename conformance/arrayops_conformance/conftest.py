@@ -1,20 +1,53 @@
 import importlib
+from collections import Counter
+from contextlib import ExitStack
+from importlib.util import find_spec
 
 import array_api_compat
 import numpy as np
 import pytest
 
+from arrayops_conformance.modes import MODES
+
+KNOWN = ["numpy", "array_api_strict", *(["jax.numpy", "jax.numpy:jit:x64"] if find_spec("jax") else [])]
+_STRIDE = 7  # It shares no factor with the number of dtypes, axes or formats.
+
 
 def pytest_generate_tests(metafunc):
     if "xp" in metafunc.fixturenames:
-        modules = metafunc.config.getoption("xp", None) or ["numpy", "array_api_strict"]
-        metafunc.parametrize("xp", modules, indirect=True, scope="session")
+        metafunc.parametrize(
+            "xp", metafunc.config.getoption("xp", None) or KNOWN, indirect=True, scope="module"
+        )
 
 
-@pytest.fixture(scope="session")
+def pytest_collection_modifyitems(config, items):
+    """JAX compiles for every case, so unless `--xp` asks for it, each of its modes takes a share of them."""
+    seen, kept = Counter(), []
+    for item in items:
+        name = getattr(item, "callspec", None) and item.callspec.params.get("xp")
+        if name in KNOWN[2:] and not config.getoption("xp", None):
+            seen[name, item.originalname] += 1
+            turn = seen[name, item.originalname] - 1
+            if turn and (turn + KNOWN.index(name)) % _STRIDE:
+                continue
+        kept.append(item)
+    items[:] = kept
+
+
+@pytest.fixture(scope="module")
 def xp(request):
     """The standard namespace of the library under test."""
-    return array_api_compat.array_namespace(importlib.import_module(request.param).asarray(0))
+    module, *modes = request.param.split(":")
+    with ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(MODES[mode]())
+        yield array_api_compat.array_namespace(importlib.import_module(module).asarray(0))
+
+
+@pytest.fixture
+def traced(request):
+    """Whether ops cannot see the values of their arrays."""
+    return "jit" in request.node.callspec.params["xp"].split(":")
 
 
 @pytest.fixture

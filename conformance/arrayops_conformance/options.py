@@ -6,5 +6,5 @@ def pytest_addoption(parser):
         "--xp",
         action="append",
         metavar="MODULE",
-        help="a namespace for the conformance tests; may be repeated (default: numpy and array_api_strict)",
+        help="a namespace for the conformance tests; may be repeated (default: all that we know)",
     )

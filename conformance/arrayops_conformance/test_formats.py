@@ -52,10 +52,10 @@ def test_dequantize_rounds_once_to_the_dtype(xp, rng, dtype):
         assert_same(got, want.astype(host_dtype(dtype)))
 
 
-def test_dequantize_passes_a_dense_array_through(xp, rng):
+def test_dequantize_passes_a_dense_array_through(xp, rng, traced):
     x = normal(xp, rng, (2, 3))
-    assert ao.dequantize(x) is x
-    assert ao.dequantize(x, dtype=xp.float64).dtype == xp.float64
+    assert traced or ao.dequantize(x) is x
+    assert ao.dequantize(x, dtype=dtype_of(xp, "float64")).dtype == xp.float64
 
 
 def test_dequantize_refuses_an_integer_dtype(xp, rng):

@@ -158,7 +158,8 @@ def test_assign_one_quantized_row(xp, rng, row):
 def test_assign_one_quantized_row_to_each_matrix(xp, rng):
     (q, want), (source, values) = weight(xp, rng, (3, 17, 32)), weight(xp, rng, (3, 32))
     want[:, 5] = values
-    assert_same(ao.assign(q, source, index=np.s_[:, 5]), want, quantized=True)
+    q = ao.assign(q, source, index=np.s_[:, 5])
+    assert_same(q, want, quantized=True)
     want[:, 6] = values
     assert_same(ao.assign(q.mT, source, index=np.s_[..., 6]), want.mT, quantized=True)
 

@@ -49,12 +49,16 @@ def test_two_frameworks_are_both_named(xp, rng, op):
         with pytest.raises(TypeError, match="to_device") as caught:
             PAIRED[op](x, foreign.ones((32, 32)))
         assert foreign.__name__ in str(caught.value)
-        assert xp.__name__.rpartition("compat.")[2] in str(caught.value)
+        assert xp.__name__.rpartition("compat.")[2].partition(".")[0] in str(caught.value)
 
 
 @pytest.fixture
 def second_device(xp):
-    others = [device for device in xp.__array_namespace_info__().devices() if device != xp.ones(1).device]
+    others = [
+        device
+        for device in xp.__array_namespace_info__().devices()
+        if device not in (None, xp.ones(1).device)
+    ]
     if not others:
         pytest.skip(f"{xp.__name__} has one device")
     return others[0]

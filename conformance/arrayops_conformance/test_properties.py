@@ -10,10 +10,23 @@ from arrayops_conformance.arrays import array, host, normal, numpy_only
 from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.weights import ENCODED, gguf_blocks, weight
 
-quick = settings(max_examples=100, derandomize=True, database=None, deadline=None)
 batches = npst.array_shapes(min_dims=0, max_dims=2, min_side=0, max_side=3)
 sizes = st.sampled_from([17, 33, 0, 1, 2, 16, 32, 50])
 shapes = st.builds(lambda batch, n, k: (*batch, n, k), batches, sizes, sizes)
+
+
+def for_any(**strategies):
+    """Hypothesis's `given`, with fewer examples for a library that compiles for each shape."""
+
+    def decorate(check):
+        def test(xp):
+            count = 15 if xp.__name__.startswith("jax") else 100
+            quick = settings(max_examples=count, derandomize=True, database=None, deadline=None)
+            quick(given(**strategies)(check))(xp)
+
+        return test
+
+    return decorate
 
 
 def either_way(xp, shape, transposed):
@@ -21,16 +34,14 @@ def either_way(xp, shape, transposed):
     return (q.mT, values.mT) if transposed else (q, values)
 
 
-@quick
-@given(data=st.data(), shape=shapes, transposed=st.booleans())
+@for_any(data=st.data(), shape=shapes, transposed=st.booleans())
 def test_basic_indexing(xp, data, shape, transposed):
     q, values = either_way(xp, shape, transposed)
     key = data.draw(npst.basic_indices(q.shape, allow_newaxis=True))
     assert_same(ao.dequantize(q[key]), values[key])
 
 
-@quick
-@given(data=st.data(), transposed=st.booleans())
+@for_any(data=st.data(), transposed=st.booleans())
 def test_advanced_indexing(xp, data, transposed):
     numpy_only(xp, "is known to mix index arrays with slices")
     q, values = either_way(xp, (2, 3, 2, 17, 33), transposed)
@@ -43,8 +54,7 @@ def test_advanced_indexing(xp, data, transposed):
     assert_same(ao.dequantize(q[tuple(key)]), values[tuple(key)])
 
 
-@quick
-@given(data=st.data(), shape=shapes)
+@for_any(data=st.data(), shape=shapes)
 def test_assigning_slices(xp, data, shape):
     q, want = either_way(xp, shape, False)
     key = tuple(data.draw(st.slices(size)) for size in shape[:-1])
@@ -52,16 +62,14 @@ def test_assigning_slices(xp, data, shape):
     assert_same(ao.assign(q, source, index=key), want, quantized=True)
 
 
-@quick
-@given(shape=shapes, cuts=st.lists(st.integers(0, 50), max_size=3))
+@for_any(shape=shapes, cuts=st.lists(st.integers(0, 50), max_size=3))
 def test_concat_undoes_slicing(xp, shape, cuts):
     (q, values), cuts = either_way(xp, shape, False), sorted(cuts)
     parts = [q[..., start:stop, :] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
     assert_same(ao.concat(parts, axis=-2), values, quantized=True)
 
 
-@quick
-@given(
+@for_any(
     batch=npst.mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=3),
     m=sizes,
     n=sizes,
@@ -78,8 +86,7 @@ def test_products(xp, batch, m, n, k, transposed, indexed):
     assert_product(ao.matmul(q.mT, x.mT, index=index), values[routes].mT, host(x).mT)
 
 
-@quick
-@given(
+@for_any(
     format=st.sampled_from(ENCODED),
     values=npst.arrays(np.int32, (2, 32), elements=st.integers(-(2**15), 2**15)),
     exponent=st.integers(-40, 0),

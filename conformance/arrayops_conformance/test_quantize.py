@@ -11,6 +11,17 @@ from arrayops_conformance.weights import ENCODED, gguf_blocks, rounded
 SHAPES = [(1, 32), (17, 96), (150, 1056)]
 
 
+def assert_refused(xp, traced, values, format, position, message, axis=-1):
+    """Where the values cannot be seen, one block is spoilt instead."""
+    if traced:
+        spoilt = ~np.isfinite(host(ao.quantize(array(xp, values), format, axis=axis)))
+        assert spoilt[position]
+        assert spoilt.sum() <= 32
+    else:
+        with pytest.raises(ValueError, match=message):
+            ao.quantize(array(xp, values), format, axis=axis)
+
+
 @pytest.mark.parametrize("shape", [*SHAPES, (2, 3, 5, 64)], ids=str)
 @pytest.mark.parametrize("format", ENCODED)
 def test_bytes_are_those_of_gguf(xp, rng, format, shape):
@@ -71,13 +82,15 @@ def test_tiny_blocks_stay_about_zero(xp, rng, format, size):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e39, -1e39])
 @pytest.mark.parametrize("format", ENCODED)
-def test_a_value_that_is_not_finite_in_float32_is_named(xp, format, bad):
+def test_a_value_that_is_not_finite_in_float32_is_named(xp, traced, format, bad):
     for shape in [*SHAPES, (2, 3, 33)]:
         for axis in (-1, -2):
-            values, position = np.ones(shape), tuple(n - 1 for n in shape)
+            values, position = (
+                np.ones(shape, np.float64 if np.isfinite(bad) else np.float32),
+                tuple(n - 1 for n in shape),
+            )
             values[position] = bad
-            with pytest.raises(ValueError, match=re.escape(f"{bad:g} at {position}")):
-                ao.quantize(array(xp, values), format, axis=axis)
+            assert_refused(xp, traced, values, format, position, re.escape(f"{bad:g} at {position}"), axis)
 
 
 @pytest.mark.parametrize(
@@ -90,21 +103,19 @@ def test_a_value_that_is_not_finite_in_float32_is_named(xp, format, bad):
         ("q5_1", -65504),
     ],
 )
-def test_the_limit_is_held_and_a_value_past_it_is_named(xp, format, limit):
+def test_the_limit_is_held_and_a_value_past_it_is_named(xp, traced, format, limit):
     values = np.zeros((3, 64), np.float32)
     values[1, 40] = limit
     assert host(ao.quantize(array(xp, values), format))[1, 40] == pytest.approx(limit, rel=1e-3)
     values[1, 40] = 1.01 * limit
-    with pytest.raises(ValueError, match=rf"\(1, 40\).*{re.escape(f'{limit:g}')}"):
-        ao.quantize(array(xp, values), format)
+    assert_refused(xp, traced, values, format, (1, 40), rf"\(1, 40\).*{re.escape(f'{limit:g}')}")
 
 
 @pytest.mark.parametrize("format", ["q4_1", "q5_1"])
-def test_a_minimum_too_large_for_float16_is_refused(xp, format):
+def test_a_minimum_too_large_for_float16_is_refused(xp, traced, format):
     values = np.zeros((2, 32), np.float32)
     values[1] = 70_000
-    with pytest.raises(ValueError, match=r"\(1, 0\).*65504"):
-        ao.quantize(array(xp, values), format)
+    assert_refused(xp, traced, values, format, (1, 0), r"\(1, 0\).*65504")
 
 
 def test_the_largest_floats_stay_finite_in_mxfp4(xp):

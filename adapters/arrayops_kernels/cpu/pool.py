@@ -39,6 +39,7 @@ from arrayops_kernels.cpu.staging import (
     while_,
     write,
 )
+from arrayops_kernels.cpu.subnormals import subnormals_kept
 
 WORKSPACE = 1 << 19  # Bytes that a task may use for itself.
 
@@ -179,9 +180,8 @@ def _ring(seat: Value) -> None:
 
 def _serve(seat: Value) -> None:
     """A worker's life. It sleeps by waiting for its bell, a lock that stays held."""
-    intrinsic("llvm.reset.fpenv", None)  # The thread that started it may flush subnormals, as XLA's do.
     polls = Variable(0)
-    with while_(lambda: seat != 0):
+    with subnormals_kept(), while_(lambda: seat != 0):
         with when(_has_tasks(atomic_load(seat + _RUN))):
             _work(load(I64, seat, _POOL), load(I64, seat, _PLACE), load(I64, seat, _MEMORY))
             polls.value = 0

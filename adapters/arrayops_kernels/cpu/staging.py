@@ -239,6 +239,11 @@ def _pointer(type: Type, base: Word, offset: Word) -> ir.Value:
     return builder.bitcast(byte, type.llvm.as_pointer())
 
 
+def pointer(base: Word, offset: Word = 0) -> Value:
+    """For an intrinsic that takes one."""
+    return Value(_pointer(I8, base, offset), I64)
+
+
 def load(type: Type, base: Word, offset: Word = 0) -> Value:
     """Addresses need no alignment."""
     return Value(BUILDER.get().load(_pointer(type, base, offset), align=1), type)
@@ -257,21 +262,18 @@ def store_past_cache(x: Value, address: Value) -> None:
 
 def load_first(count: Value, type: Type, address: Value) -> Value:
     """A vector's first `count` lanes, and zeros. The memory after them is not touched."""
-    pointer = Value(_pointer(I8, address, 0), I64)
-    return intrinsic(
-        f"llvm.masked.load.{type}.p0", type, pointer, I32(1), first_lanes(count, type.lanes), type(0)
-    )
+    inside = first_lanes(count, type.lanes)
+    return intrinsic(f"llvm.masked.load.{type}.p0", type, pointer(address), I32(1), inside, type(0))
 
 
 def store_first(count: Value, x: Value, address: Value) -> None:
-    pointer = Value(_pointer(I8, address, 0), I64)
-    intrinsic(f"llvm.masked.store.{x.type}.p0", None, x, pointer, I32(1), first_lanes(count, x.type.lanes))
+    inside = first_lanes(count, x.type.lanes)
+    intrinsic(f"llvm.masked.store.{x.type}.p0", None, x, pointer(address), I32(1), inside)
 
 
 def prefetch(base: Word, offset: Word = 0, *, locality: int = 3, writing: bool = False) -> None:
     """Start to read a cache line. Any address is allowed."""
-    pointer = Value(_pointer(I8, base, offset), I64)
-    intrinsic("llvm.prefetch.p0", None, pointer, I32(int(writing)), I32(locality), I32(1))
+    intrinsic("llvm.prefetch.p0", None, pointer(base, offset), I32(int(writing)), I32(locality), I32(1))
 
 
 def atomic_load(address: Word) -> Value:
