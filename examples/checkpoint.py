@@ -13,7 +13,7 @@ import numpy as np
 import arrayops as ao
 import configs
 import tokenizer
-from llama import Array, Config, Layer, Linear, Llama, Namespace, Projection, Rotary
+from llama import Array, Config, Layer, Linear, Llama, Namespace, Weights
 
 # Repositories often carry the same weights again for other runtimes.
 HUB_FILES = [
@@ -60,7 +60,7 @@ def load(model: str, xp: Namespace, format: str | None, precision: str) -> tuple
             config = configs.from_json(settings)
             text = tokenizer.from_folder(folder)
             names, tied = HUB_NAMES, settings.get("tie_word_embeddings", False)
-        return _decoder(_Weights(tensors, names, xp, format, precision), config, tied), text
+        return Llama(xp, config, _weights(_Reader(tensors, names, xp, format), config, tied), precision), text
     except KeyError as error:
         raise ValueError(f"{model} lacks {error}") from None
     except json.JSONDecodeError as error:
@@ -79,7 +79,7 @@ def locate(model: str) -> Path:
         raise OSError(f"{model} is not a file or a folder, and downloading it failed: {error}") from None
 
 
-class _Weights:
+class _Reader:
     """Reads tensors by their GGUF names, prepares them on the host, and moves them to the back end."""
 
     def __init__(
@@ -88,10 +88,9 @@ class _Weights:
         names: Mapping[str, str],
         xp: Namespace,
         format: str | None,
-        precision: str,
     ) -> None:
         self.tensors, self.names = tensors, names
-        self.xp, self.format, self.precision = xp, format, precision
+        self.xp, self.format = xp, format
         self.unused = {name for name in tensors if not name.endswith(("rope_freqs.weight", ".inv_freq"))}
 
     def __contains__(self, name: str) -> bool:
@@ -101,14 +100,10 @@ class _Weights:
         return self._move(self._read(f"{name}.weight"))
 
     def linear(self, name: str) -> Linear:
-        (linear,) = self._runs(name)
+        (linear,) = self.side_by_side(name)
         return linear
 
-    def side_by_side(self, *names: str) -> Projection:
-        runs, xp = self._runs(*names), self.xp
-        return runs[0] if len(runs) == 1 else lambda x: xp.concat([run(x) for run in runs], axis=-1)
-
-    def _runs(self, *names: str) -> list[Linear]:
+    def side_by_side(self, *names: str) -> tuple[Linear, ...]:
         """Neighbours of one format are joined into one product. Real files mix formats within a layer."""
         parts = [
             (self._read(f"{name}.weight"), self._read(f"{name}.bias") if f"{name}.bias" in self else None)
@@ -118,8 +113,8 @@ class _Weights:
         for _, run in groupby(parts, lambda part: (getattr(part[0], "format", None), part[1] is None)):
             weights, biases = zip(*run, strict=True)
             bias = None if biases[0] is None else self._move(ao.concat(biases))
-            runs.append(Linear(self._move(ao.concat(weights)).mT, bias, self.precision))
-        return runs
+            runs.append(Linear(self._move(ao.concat(weights)).mT, bias))
+        return tuple(runs)
 
     def _stored_name(self, name: str) -> str:
         return ".".join(self.names.get(part, part) for part in name.split("."))
@@ -134,14 +129,10 @@ class _Weights:
         return ao.quantize(x, self.format) if self.format and x.ndim == 2 else x
 
     def _move(self, x: Array) -> Array:
-        if self.xp is np:
-            return x
-        if isinstance(x, ao.QuantizedArray):
-            return ao.from_bytes(self.xp.asarray(np.frombuffer(x.to_bytes(), np.uint8)), x.format, x.shape)
-        return self.xp.asarray(x)
+        return ao.to_device(x, xp=self.xp)
 
 
-def _decoder(weights: _Weights, config: Config, tied: bool) -> Llama:
+def _weights(weights: _Reader, config: Config, tied: bool) -> Weights:
     layers = tuple(
         Layer(
             attention_norm=weights.array(f"blk.{i}.attn_norm"),
@@ -155,9 +146,9 @@ def _decoder(weights: _Weights, config: Config, tied: bool) -> Llama:
     )
     embedding, norm = weights.array("token_embd"), weights.array("output_norm")
     if tied and "output.weight" not in weights:
-        head = Linear(embedding.mT, None, weights.precision)
+        head = Linear(embedding.mT, None)
     else:
         head = weights.linear("output")
     if weights.unused:  # The model computes something more, and would give wrong text without it.
         raise ValueError(f"the tensor {min(weights.unused)!r} is not supported")
-    return Llama(weights.xp, config, Rotary(weights.xp, config), embedding, layers, norm, head)
+    return Weights(embedding, layers, norm, head)

@@ -13,12 +13,12 @@ from typing import NoReturn
 import numpy as np
 
 import arrayops as ao
+import backends
 import checkpoint
 from llama import Llama
 from tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BACKENDS = ("numpy", "array_api_strict")
 CHUNK = 128  # Prompt tokens in one pass: few enough that little of their attention is masked.
 
 
@@ -73,7 +73,7 @@ def make_parser() -> Parser:
     add("--model", default=DEFAULT_MODEL, help="a hub id, a folder or a GGUF file")
     add("--format", default="q8_0", type=str.lower, help="for dense weights; none keeps them in float32")
     add("--precision", default="full", choices=("full", "float16", "int8"), help="of products with weights")
-    add("--backend", default="numpy", choices=BACKENDS, help="the array library")
+    add("--backend", default="numpy", choices=backends.MODULES, help="the array library")
     add("--prompt", default="Explain in a few sentences why the sky is blue.", help="what to say")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--tokens", default=128, type=int, help="the most tokens to generate")
@@ -93,7 +93,7 @@ def prepare(options: argparse.Namespace) -> tuple[Llama, Tokenizer, list[int]]:
     if format is not None:
         ao.quantize(np.zeros((1, 32), np.float32), format)  # Refuses a format that it cannot write.
 
-    xp = importlib.import_module(options.backend)
+    xp = importlib.import_module(backends.MODULES[options.backend])
     model, tokenizer = checkpoint.load(options.model, xp, format, options.precision)
     prompt = tokenizer.encode(options.prompt, chat=not options.raw)
     if not prompt:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from arrayops.extend import Adapter, Array, Call, Kernel, Problem, QuantizedArray, flatten
 
@@ -95,7 +95,7 @@ class JaxAdapter(Adapter[Call]):
             return self._buffer_spec(q, device, jax.sharding.get_abstract_mesh())
         if isinstance(device, NamedSharding):
             return device.update(spec=self._buffer_spec(q, device.spec, device.mesh))
-        if isinstance(device, jax.sharding.Sharding) and not isinstance(device, SingleDeviceSharding):
+        if isinstance(device, jax.sharding.Sharding) and device.num_devices > 1:
             raise TypeError(f"a quantized array is sharded by a NamedSharding, not a {type(device).__name__}")
         return device
 

@@ -8,7 +8,6 @@ import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 
 from arrayops.extend import Array, Call
 from arrayops_jax import sharding
@@ -22,8 +21,9 @@ Given = tuple[bool, ...]  # For each of an op's operands, whether the primitive 
 
 def apply(op: Op, *xs: Array | None) -> list[Array]:
     arrays, given = [x for x in xs if x is not None], tuple(x is not None for x in xs)
-    if mesh := sharding.explicit_mesh(arrays):
-        return sharding.explicitly(op, partial(apply, op), mesh, xs)
+    # JAX cannot differentiate one `shard_map` inside another, so there ours waits for the lowering.
+    if (mesh := sharding.explicit_mesh(list(map(jax.typeof, arrays)))) and not mesh.manual_axes:
+        return sharding.explicitly(op, partial(apply, op), mesh, *xs)
     # Under `shard_map`, an operand that is the same on each device gets the sum of their cotangents.
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     lacking = [tuple(frozenset().union(*varying) - own) for own in varying]
@@ -48,11 +48,17 @@ _compiled = jax.jit(_primitive.bind, static_argnames=("op", "given"))
 
 def _types(*types: Any, op: Op, given: Given) -> list[Any]:
     like = next((kind for kind in types if not kind.sharding.mesh.empty), types[0])
-    whole = like.sharding.update(spec=PartitionSpec())
-    results = op.results(_spread(types, given))
+    operands = _spread(types, given)
     return [
-        like.update(shape=r.shape, dtype=jax.numpy.dtype(r.dtype), weak_type=False, sharding=whole)
-        for r in results
+        like.update(
+            shape=shape,
+            dtype=jax.numpy.dtype(dtype),
+            weak_type=False,
+            sharding=like.sharding.update(spec=spec),
+        )
+        for (shape, dtype), spec in zip(
+            op.results(operands), sharding.result_specs(op, operands), strict=True
+        )
     ]
 
 
@@ -79,6 +85,8 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, op: Op, given: Given) ->
     types = {i: x.aval for i, x in enumerate(xs) if ad.is_undefined_primal(x)}
     if op.linear:
         changes = {0: op.transposed(cotangents[0], [types[0], *xs[1:]])}
+        if sharding.explicit_mesh([types[0], jax.typeof(changes[0])]):
+            changes[0] = jax.sharding.reshard(changes[0], types[0].sharding)
     else:
         (changes,) = jax.linear_transpose(partial(_of_some, op, xs), types)(cotangents)
     return [changes.get(i) for i, there in enumerate(given) if there]
@@ -88,6 +96,8 @@ def _lower(cpu: bool, context: Any, *values: Any, op: Op, given: Given) -> Any:
     def through(function: Call, context: Any = context) -> Any:
         return mlir.lower_fun(lambda *xs: function(*_spread(xs, given)))(context, *values)
 
+    if mesh := sharding.explicit_mesh(context.avals_in):
+        return through(partial(sharding.explicitly, op, partial(apply, op), mesh))
     if op.packed and (spread := sharding.with_mesh(context)):
         return through(partial(sharding.automatically, op, partial(apply, op)), spread)
     if cpu and sharding.is_local(context.module_context.axis_context):

@@ -49,9 +49,9 @@ def with_mesh(context: Any) -> Any:
     return context.replace(module_context=module.replace(axis_context=scope))
 
 
-def explicit_mesh(arrays: Sequence[Array]) -> Any:
-    """The mesh, if any array's type says that it is sharded."""
-    return next((s.mesh for s in (jax.typeof(x).sharding for x in arrays) if any(s.spec)), None)
+def explicit_mesh(types: Sequence[Any]) -> Any:
+    """The mesh, if any type says that its array is sharded."""
+    return next((kind.sharding.mesh for kind in types if kind is not None and any(kind.sharding.spec)), None)
 
 
 def _split(op: Op, xs: Sequence[Any], specs: Sequence[Any], mesh: Any) -> _Split:
@@ -82,13 +82,23 @@ def _locally(run: Call, summed: tuple[str, ...], *xs: Array | None) -> list[Arra
     return [lax.psum(y, summed) if summed else y for y in run(*xs)]
 
 
-def explicitly(op: Op, run: Call, mesh: Any, xs: Operands) -> list[Array]:
+def result_specs(op: Op, types: Sequence[Any]) -> list[PartitionSpec]:
     """Where shardings are part of the types."""
-    split = _split(op, xs, [None if x is None else jax.typeof(x).sharding.spec for x in xs], mesh)
+    mesh = explicit_mesh(types)
+    return _explicit_split(op, types, mesh).results if mesh else [PartitionSpec()] * len(op.results(types))
+
+
+def _explicit_split(op: Op, types: Sequence[Any], mesh: Any) -> _Split:
+    return _split(op, types, [None if kind is None else kind.sharding.spec for kind in types], mesh)
+
+
+def explicitly(op: Op, run: Call, mesh: Any, *xs: Array | None) -> list[Array]:
+    """The op on operands whose types have shardings, with the results that `result_specs` says."""
+    split = _explicit_split(op, [None if x is None else jax.typeof(x) for x in xs], mesh)
     with jax.sharding.use_abstract_mesh(mesh):
+        if op.packed and not op.linear and split.summed:
+            return op.differentiable(*xs)
         if split.summed and not op.linear:
-            if op.packed:
-                return op.differentiable(*xs)
             by_xla = jax.sharding.auto_axes(
                 op.definition, axes=mesh.explicit_axes, out_sharding=split.results
             )

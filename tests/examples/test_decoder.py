@@ -44,7 +44,7 @@ def test_dense_logits(make_tiny, xp, variant, container):
 def test_quantizing_on_load(make_tiny, xp):
     tiny = make_tiny(biases="qkv")
     model, _ = checkpoint.load(tiny.write_folder(), xp, "q8_0", "full")
-    assert model.layers[0].qkv.weight.format == "q8_0"
+    assert model.weights.layers[0].qkv[0].weight.format == "q8_0"
     check(model, tiny.logits(TOKENS, lambda name: "Q8_0"))
 
 
@@ -61,6 +61,12 @@ def test_a_file_that_mixes_formats(make_tiny, xp):
     tiny = make_tiny(biases="qkv")
     model, _ = checkpoint.load(tiny.write_gguf(format_of), xp, None, "full")
     check(model, tiny.logits(TOKENS, format_of))
+
+
+def test_a_jitted_step_gives_the_same_logits(make_tiny):
+    tiny = make_tiny(biases="qkv")
+    model, _ = checkpoint.load(tiny.write_folder(), pytest.importorskip("jax.numpy"), "q8_0", "full")
+    check(model, tiny.logits(TOKENS, lambda name: "Q8_0"))
 
 
 def test_int8_precision_stays_close(tiny):
