@@ -188,7 +188,7 @@ def pad(x: Array, size: int, *, axis: int, zeros: bool = False) -> Array:
 
 def check_indices(indices: Array | int, size: int) -> bool:
     """Raise IndexError unless all of `indices` fit an axis of `size`, and say whether that could be told."""
-    values = known(indices)
+    values: Array = known(indices)
     if values is None and (size or 0 in getattr(indices, "shape", ())):
         return False
     values = 0 if values is None else values  # No index fits an empty axis.

@@ -10,7 +10,7 @@ from benchmarks.operations import OPS
 
 Shape = tuple[int, ...]
 
-SUITES = ("ceilings", "quantized", "formats", "overheads", "dense", "matmul", "generation")
+SUITES = ("ceilings", "quantized", "formats", "overheads", "dense", "matmul", "jax", "generation")
 PRODUCTS = ("float16", "float32", "pack", "attention", "int8")
 PEERS = ("llama_cpp", "onnxruntime", "torch", "jax", "scipy", "gguf")
 

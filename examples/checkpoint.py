@@ -145,10 +145,8 @@ def _weights(weights: _Reader, config: Config, tied: bool) -> Weights:
         for i in range(config.layers)
     )
     embedding, norm = weights.array("token_embd"), weights.array("output_norm")
-    if tied and "output.weight" not in weights:
-        head = Linear(embedding.mT, None)
-    else:
-        head = weights.linear("output")
+    shared = tied and "output.weight" not in weights
+    head = Linear(embedding.mT, None) if shared else weights.linear("output")
     if weights.unused:  # The model computes something more, and would give wrong text without it.
         raise ValueError(f"the tensor {min(weights.unused)!r} is not supported")
     return Weights(embedding, layers, norm, head)

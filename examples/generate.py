@@ -28,7 +28,7 @@ def generate(model: Llama, prompt: Sequence[int], limit: int, stops: Set[int]) -
     for _ in range(limit):
         for start in range(0, len(tokens), CHUNK):
             logits, cache = model(tokens[start : start + CHUNK], cache)
-        token = int(model.xp.argmax(logits))
+        token = int(ao.to_device(logits, xp=np).argmax())
         yield token
         if token in stops:
             return

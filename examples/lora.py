@@ -49,7 +49,6 @@ def train(
         )
         return -jnp.take_along_axis(ao.log_softmax(logits), targets[:, None], axis=1).mean()
 
-    @jax.jit
     def step(adapter: Adapter, moments: Any, weights: Weights, count: int) -> Any:
         value, slopes = jax.value_and_grad(loss)(adapter, weights)
         first = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, moments[0], slopes)
@@ -58,10 +57,10 @@ def train(
         adapter = jax.tree.map(lambda a, m, v: a - size * m / (v**0.5 + 1e-8), adapter, first, second)
         return value, adapter, (first, second)
 
-    adapter = new_adapter(model.weights, rank)
+    adapter, jitted = new_adapter(model.weights, rank), jax.jit(step)
     moments = (jax.tree.map(jnp.zeros_like, adapter),) * 2
     for count in itertools.count(1):
-        value, adapter, moments = step(adapter, moments, model.weights, count)
+        value, adapter, moments = jitted(adapter, moments, model.weights, count)
         yield float(value), adapter
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Hashable, Sequence
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,6 +12,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from arrayops.extend import Adapter, Array, Call, Kernel, Problem, QuantizedArray, flatten
+
+
+def inlined(function: Call) -> Call:
+    """Compiled when it is called eagerly, and under a trace as if its body stood in the caller."""
+    compiled: Call = jax.jit(function, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
+    return compiled
 
 
 class JaxAdapter(Adapter[Call]):
@@ -36,15 +41,14 @@ class JaxAdapter(Adapter[Call]):
             with jax.default_matmul_precision("highest"):
                 return definition(*operands)
 
-        staged: Call = jax.jit(exactly, inline=True)
-        return staged
+        return inlined(exactly)
 
     def forget(self) -> None:
         if programs := sys.modules.get("arrayops_jax.ffi"):
             programs.forget()
 
     @staticmethod
-    @partial(jax.jit, inline=True)
+    @inlined
     def splice(target: Array, source: Array, starts: Sequence[Array]) -> Array:
         places = [jnp.asarray(start).astype(int) for start in starts]
         fits = [

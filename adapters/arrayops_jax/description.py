@@ -25,13 +25,14 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
-def describe(problem: Problem) -> str:
-    return json.dumps(_plain(problem), separators=(",", ":"))
+def describe(problem: Problem, offsets: tuple[int, ...]) -> str:
+    """`offsets` are the bytes from the start of each input's buffer to its view."""
+    return json.dumps(_plain((problem, offsets)), separators=(",", ":"))
 
 
-def understand(text: str) -> Problem:
-    problem: Problem = _rich(json.loads(text))
-    return problem
+def understand(text: str) -> tuple[Problem, tuple[int, ...]]:
+    problem, offsets = _rich(json.loads(text))
+    return problem, offsets
 
 
 def _plain(x: Any) -> Any:

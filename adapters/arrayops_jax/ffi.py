@@ -80,13 +80,13 @@ class _Frame(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """In a bucket's list. `given` has a bit for each of the problem's inputs that is not None."""
+    """In a bucket's list. `offsets` is a table, with -1 for each input that is None."""
 
     following: Word
     key: Word
     program: Word
     inputs: Word
-    given: Word
+    offsets: Word
 
 
 class _State(NamedTuple):
@@ -103,10 +103,10 @@ _listed: set[int] = set()
 _lock = threading.Lock()
 
 
-def prepare(problem: Problem) -> tuple[str, int, str]:
+def prepare(problem: Problem, offsets: tuple[int, ...]) -> tuple[str, int, str]:
     """The target's name, and the two attributes of a call."""
     _register()
-    description = describe(problem)
+    description = describe(problem, offsets)
     return _TARGET, _list(description), description
 
 
@@ -121,15 +121,15 @@ def _list(description: str) -> int:
     key = int.from_bytes(hashlib.sha256(description.encode()).digest()[:8]) >> 1
     with _lock:
         if key not in _listed:
-            problem, variant = understand(description), (key, get_num_threads())
+            (problem, offsets), variant = understand(description), (key, get_num_threads())
             if variant not in _programs:
                 kernel = first_kernel(KERNELS, problem)
                 if kernel is None:
                     raise ValueError("no kernel here solves a problem that was compiled elsewhere")
                 program = kernel.build(problem)
                 _programs[variant] = program, handle(program)
-            given = sum(1 << i for i, view in enumerate(problem.inputs) if view)
-            entry = _Entry(_buckets[key % _BUCKETS], key, _programs[variant][1], len(problem.inputs), given)
+            table = FOREVER.add([n if view else -1 for n, view in zip(offsets, problem.inputs, strict=True)])
+            entry = _Entry(_buckets[key % _BUCKETS], key, _programs[variant][1], len(offsets), table)
             _buckets[key % _BUCKETS] = FOREVER.add(entry)
             _listed.add(key)
     return key
@@ -186,8 +186,8 @@ def _handle(version: tuple[int, int], address: Value) -> None:
     entry, buffers, taken = read(_Entry, found.value), stack(8 * MOST_BUFFERS), Variable(0)
     for i in loop(0, entry.inputs):
         store(I64(0), buffers, 8 * i)
-        with when(entry.given >> i & 1 != 0):
-            store(word(word(frame.arguments, taken.value), _BUFFER_DATA), buffers, 8 * i)
+        with when((offset := word(entry.offsets, i)) >= 0):
+            store(word(word(frame.arguments, taken.value), _BUFFER_DATA) + offset, buffers, 8 * i)
             taken.value = taken.value + 1
     for i in loop(0, frame.result_count):
         store(word(word(frame.results, i), _BUFFER_DATA), buffers, 8 * (entry.inputs + i))

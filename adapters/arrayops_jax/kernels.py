@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from arrayops.extend import FLOATS, Array, Call, Decode, Fused, Kernel, Matmul, View, check_indices, itemsize
+from arrayops_jax.adapter import inlined
 from arrayops_jax.decoding import Rows
 from arrayops_jax.formulas import Formulated
 from arrayops_jax.primitive import apply
@@ -54,7 +54,7 @@ def _matmul(problem: Matmul) -> Call:
         (result,) = apply(op, *map(_viewed, operands, problem.inputs))
         return _stored(result, problem.out, problem.outputs[0])
 
-    run = jax.jit(staged, inline=True)
+    run = inlined(staged)
 
     def call(*operands: Any) -> Array:
         *arrays, scale, bias, index = operands
@@ -89,7 +89,7 @@ def _fused(problem: Fused) -> Call:
         outputs = tuple(map(_stored, results, problem.results, problem.outputs))
         return outputs if len(outputs) > 1 else outputs[0]
 
-    run = jax.jit(staged, inline=True)
+    run = inlined(staged)
     return (lambda *operands: run(*map(_real, operands))) if any(numbers) else run
 
 
@@ -98,9 +98,7 @@ def _decode(problem: Decode) -> Call:
     op = Rows(
         layout, (-problem.n % layout.rows, -problem.out.shape[-1] % layout.scheme.span), problem.out.dtype
     )
-    run = jax.jit(
-        lambda *operands: _stored(apply(op, *operands)[0], problem.out, problem.outputs[0]), inline=True
-    )
+    run = inlined(lambda *operands: _stored(apply(op, *operands)[0], problem.out, problem.outputs[0]))
 
     def call(*operands: Any) -> Array:
         if problem.rows:

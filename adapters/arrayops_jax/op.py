@@ -72,7 +72,7 @@ class Op(ABC):
 
     @property
     def strided(self) -> Sequence[int]:
-        """The operands that a kernel reads as fast in any order of their axes."""
+        """The operands that a kernel reads as fast with their last two axes swapped."""
         return ()
 
     @property

@@ -1,5 +1,6 @@
 """The dense ops under `jax.jit`, on operands that JAX already holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,15 +16,17 @@ _config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def contestant(case: Case) -> Contestant:
-    compiled = jax.jit(_formulas(case.axis)[case.op])
+    return Contestant("JAX", timed(jax.jit(_formulas(case.axis)[case.op]), case), case.expected)
+
+
+def timed(compiled: Callable[..., Any], case: Case) -> Callable[[], Any]:
     operands = tuple(jnp.array(operand) for operand in case.operands)
 
     def pair() -> Any:
         weights, total = compiled(*operands)
         return weights.block_until_ready(), total.block_until_ready()
 
-    run = pair if case.op == "exp_sum" else lambda: compiled(*operands).block_until_ready()
-    return Contestant("JAX", run, case.expected)
+    return pair if case.op == "exp_sum" else lambda: compiled(*operands).block_until_ready()
 
 
 def _formulas(axis: int) -> Formulas:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +32,25 @@ def run(options: Options, report: Report) -> None:
         f"A prompt of {_PROMPT_TOKENS} tokens, then {options.tokens} more. Each figure is the best of "
         f"{options.passes} runs. The prompt repeats one sentence, and the text has to carry on with it."
     )
-    llama = racing(options, "llama_cpp")
-    table = Table(report, ["model", "precision", "phase"], lambda seconds: f"{1 / seconds:,.1f} tokens/s")
+    llama, backends = racing(options, "llama_cpp"), ["numpy", "jax"][: 1 + racing(options, "jax")]
+    table = Table(
+        report, ["model", "precision", "phase", "backend"], lambda seconds: f"{1 / seconds:,.1f} tokens/s"
+    )
     for path in options.model:
-        prompt, ours, peers = _runs(path, options, llama)
+        prompt, ours, peers = _runs(path, options, llama, backends)
         targets = _TARGETS if ao.load(path).metadata.get("general.file_type") in _FILES_WITH_TARGETS else {}
-        for precision, runs in ours.items():
-            for phase in ("prompt", "decode"):
-                rivals = [_best(name, theirs, phase, prompt) for name, theirs in peers.items()]
-                result, target = _best("arrayops", runs, phase, prompt), targets.get((precision, phase))
-                table.add([path.name, precision, phase], result, fastest(rivals), target, rivals)
+        for precision, phase in product(options.precisions, ("prompt", "decode")):
+            rivals = [_best(name, theirs, phase, prompt) for name, theirs in peers.items()]
+            result = _best("arrayops on NumPy", ours[f"numpy {precision}"], phase, prompt)
+            labels, target = [path.name, precision, phase], targets.get((precision, phase))
+            table.add([*labels, "numpy"], result, fastest(rivals), target, rivals)
+            if "jax" in backends:
+                jitted = _best("arrayops on JAX", ours[f"jax {precision}"], phase, prompt)
+                table.add([*labels, "jax"], jitted, result, 1 if phase == "decode" else None)
     table.close()
 
 
-def _runs(path: Path, options: Options, racing_llama: bool) -> tuple[str, Runs, Runs]:
+def _runs(path: Path, options: Options, racing_llama: bool, backends: list[str]) -> tuple[str, Runs, Runs]:
     prompt = " ".join(_TEXT.split()[:_PROMPT_TOKENS])  # These words are one token each in most vocabularies.
     if racing_llama:
         from benchmarks.peers import llama
@@ -53,17 +59,17 @@ def _runs(path: Path, options: Options, racing_llama: bool) -> tuple[str, Runs, 
     ours: Runs = defaultdict(list)
     peers: Runs = defaultdict(list)
     for _ in range(options.passes):
-        for precision in options.precisions:
-            ours[precision].append(_example(path, prompt, precision, options.tokens))
+        for precision, backend in product(options.precisions, backends):
+            flags = "--backend", backend, "--precision", precision, "--tokens", str(options.tokens)
+            ours[f"{backend} {precision}"].append(_example("--model", str(path), "--prompt", prompt, *flags))
         for flash in (True, False) if racing_llama else ():
             generation = llama.generate(path, prompt, options.tokens, options.threads, flash=flash)
             peers[f"llama.cpp, flash attention {'on' if flash else 'off'}"].append(generation._asdict())
     return prompt, ours, peers
 
 
-def _example(path: Path, prompt: str, precision: str, tokens: int) -> Any:
+def _example(*flags: str) -> Any:
     """The subprocess inherits the number of threads from the environment."""
-    flags = ["--model", str(path), "--precision", precision, "--prompt", prompt, "--tokens", str(tokens)]
     settle()
     return json.loads(subprocess.check_output([sys.executable, _EXAMPLE, "--json", "--raw", *flags]))
 

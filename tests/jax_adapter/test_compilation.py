@@ -48,10 +48,23 @@ def test_other_platforms_get_no_call_of_ours(q):
     assert "custom_call" not in exported.mlir_module()
 
 
-def test_a_transposed_operand_is_not_copied():
-    w = jnp.ones((3, 70, 96), jnp.float16)
-    text = jax.jit(lambda x, w: ao.matmul(x, w.mT)).lower(w[:, :1], w).compile().as_text()
-    assert re.findall(r" (custom-call|copy|transpose|fusion)\(", text) == ["custom-call"]
+@pytest.mark.parametrize(
+    ("product", "copies"),
+    [
+        (lambda x, w, q: (x, w.mT), False),
+        (lambda x, w, q: (x[1:, :, 8:40], w[::2, 3:50, 64:].mT), False),
+        (lambda x, w, q: (x[0, :, :70], w[2]), False),
+        (lambda x, w, q: (x[0], q[1, 16:].mT), False),
+        (lambda x, w, q: (x[..., ::2], w[0, :48, ::3]), True),
+        (lambda x, w, q: (x.reshape(6, 96), jnp.moveaxis(w, 0, 2).reshape(210, 96).mT), True),
+    ],
+)
+def test_slices_and_transposes_are_read_in_place(rng, product, copies):
+    x, w = normal(jnp, rng, (3, 2, 96), "float16"), normal(jnp, rng, (3, 70, 96), "float16")
+    operands = x, w, weight(jnp, rng, (2, 64, 96))[0]
+    compiled = jax.jit(lambda *xs: ao.matmul(*product(*xs))).lower(*operands).compile()
+    assert bool(re.findall(r" (?:copy|slice|transpose|fusion)\(", compiled.as_text())) == copies
+    assert_product(compiled(*operands), *product(*map(host, operands)), dtype="float16")
 
 
 def test_compiled_code_follows_the_number_of_threads(rng, q, threads):

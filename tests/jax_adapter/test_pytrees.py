@@ -84,7 +84,7 @@ def test_an_equinox_module(rng):
 
 @pytest.mark.parametrize("kind", ["bare", "data", "Variable"])
 def test_a_flax_module(rng, kind):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind JAX.
     (q, values), x = weight(jnp, rng, (17, 33)), normal(jnp, rng, (2, 33))
 
     class Linear(nnx.Module):
