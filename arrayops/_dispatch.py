@@ -49,6 +49,8 @@ run: Call = dispatch
 
 
 def _plan(key: Hashable, planner: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Call:
+    if hollow := [x for x in operands if isinstance(x, QuantizedArray) and x._signature < 0]:
+        raise TypeError(f"a quantized array's buffers must stay uint8 arrays of whole tiles, not {hollow[0]}")
     if any(_is_dense(x) and _readable(x) is not x for x in operands):
         call: Call = lambda *operands: run(planner, options, *map(_readable, operands))  # noqa: E731
     elif any(map(is_not, borrowed(*operands), operands)):

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import count
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import array_api_compat
 import numpy as np
@@ -49,7 +49,7 @@ class QuantizedArray:
         "_static",
         "_transposed",
     )
-    _static: "Static"  # Only of an array that `unflatten` made from something else than buffers.
+    _static: Any  # Kept by `flatten`.
     __array_ufunc__ = None  # NumPy's and CuPy's `@` then defer to ours.
 
     def __init__(
@@ -66,6 +66,7 @@ class QuantizedArray:
         self._buffers = tuple(map(adapter.adopt, buffers))
         self._layout, self._format, self._dtype, self._transposed = layout, format, dtype, transposed
         self._padding = (-n % layout.rows, -k % layout.scheme.span)
+        self._static = None
         self._mT: QuantizedArray | None = None
         self._signature = _token(
             layout, self._padding, dtype, transposed, *map(adapter.signature, self._buffers)
@@ -197,90 +198,12 @@ class QuantizedArray:
         return reduce(self)
 
     def __repr__(self) -> str:
-        if hasattr(self, "_static"):
+        if self._signature < 0:  # It carries other leaves than buffers.
             return f"QuantizedArray(format={self._format!r}, buffers={self._buffers})"
         return (
             f"QuantizedArray(shape={self.shape}, format={self._format!r}, dtype={self._dtype}, "
             f"nbytes={self.nbytes}, device={self.device})"
         )
-
-
-class Static(NamedTuple):
-    """All of a quantized array but its buffers.
-
-    Attributes:
-        tiles: The number of tiles along each stored axis that is padded, since such an axis cannot be split.
-    """
-
-    layout: Layout
-    format: str
-    dtype: str
-    transposed: bool
-    padding: tuple[int, int]
-    tiles: tuple[int | None, ...]
-
-
-def flatten(q: QuantizedArray) -> tuple[tuple[Array, ...], Static]:
-    """For a framework that takes arrays apart."""
-    if hasattr(q, "_static"):
-        return q._buffers, q._static
-    tiles = tuple(n if pad else None for n, pad in zip(q._buffers[0].shape[-3:-1], q._padding, strict=True))
-    return q._buffers, Static(q._layout, q._format, q._dtype, q._transposed, q._padding, tiles)
-
-
-def unflatten(static: Static, leaves: Sequence[Any]) -> QuantizedArray:
-    """The inverse of `flatten`. Other leaves than buffers, such as shapes or masks, are only carried."""
-    layout, shapes = static.layout, [getattr(leaf, "shape", ()) for leaf in leaves]
-    if all(
-        callable(getattr(leaf, "__array_namespace__", None))
-        and leaf.dtype == np.uint8
-        and len(shape) > 2
-        and shape == (*shapes[0][:-1], layout.rows * part.record.size)
-        for leaf, shape, part in zip(leaves, shapes, layout.leaves, strict=True)
-    ):
-        edges = zip(
-            shapes[0][-3:-1], static.tiles, (layout.rows, layout.scheme.span), static.padding, strict=True
-        )
-        matrix = []
-        for tiles, whole, multiple, padding in edges:
-            if whole not in (None, tiles):
-                size = whole * multiple - padding
-                raise ValueError(
-                    f"cannot split a quantized axis of {size}: it must be a multiple of {multiple}"
-                )
-            matrix.append(tiles * multiple - padding)
-        return QuantizedArray(
-            leaves,
-            layout,
-            tuple(matrix),
-            format=static.format,
-            dtype=static.dtype,
-            transposed=static.transposed,
-        )
-    q = object.__new__(QuantizedArray)
-    q._buffers, q._static, q._mT, q._signature = tuple(leaves), static, None, next(_tokens)
-    q._layout, q._format, q._dtype, q._transposed, q._padding, _ = static
-    return q
-
-
-def borrowed(*operands: Any) -> Sequence[Any]:
-    """The operands, with any weights on the host as constants beside the others, where that is allowed."""
-    arrays = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in operands]
-    guests = [
-        isinstance(x, QuantizedArray) and isinstance(a, np.ndarray)
-        for x, a in zip(operands, arrays, strict=True)
-    ]
-    hosts = (
-        [a for a in arrays if array_api_compat.is_array_api_obj(a) and adapter_of(a).takes_host_weights(a)]
-        if any(guests)
-        else []
-    )
-    if not hosts:
-        return operands
-    return [
-        x._with([constant(buffer, like=hosts[0]) for buffer in x.buffers]) if guest else x
-        for x, guest in zip(operands, guests, strict=True)
-    ]
 
 
 _tokens = count()
@@ -296,3 +219,18 @@ def namespace_for(*operands: Any) -> Namespace:
     """The namespace of dense and quantized operands that must lie together. Numbers and None fit any."""
     arrays = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in operands]
     return common_namespace(arrays[0], *(x for x in arrays[1:] if x is not None and not is_number(x)))
+
+
+def borrowed(*operands: Any) -> Sequence[Any]:
+    """The operands, with any weights on the host as constants beside the others, where that is allowed."""
+
+    def on_host(x: Any) -> bool:
+        return isinstance(x, QuantizedArray) and isinstance(x.buffers[0], np.ndarray)
+
+    for operand in operands if any(map(on_host, operands)) else ():
+        like = operand.buffers[0] if isinstance(operand, QuantizedArray) else operand
+        if array_api_compat.is_array_api_obj(like) and adapter_of(like).takes_host_weights(like):
+            return [
+                x._with([constant(b, like=like) for b in x.buffers]) if on_host(x) else x for x in operands
+            ]
+    return operands

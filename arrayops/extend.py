@@ -11,8 +11,9 @@ from arrayops._ops.decoding import rows_of, values_of
 from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1
 from arrayops._problems import Decode, Fused, Lookup, Matmul, Problem, Repack, View
-from arrayops._quantized import QuantizedArray, Static, flatten, unflatten
+from arrayops._quantized import QuantizedArray
 from arrayops._threads import MAX_THREADS, get_num_threads
+from arrayops._trees import Static, flatten, unflatten
 
 __all__ = [
     "CHUNK",

@@ -40,7 +40,8 @@ def test_other_leaves_are_carried(rng):
     structure = jax.tree.structure(q)
     for other in (jax.eval_shape(lambda: q), jax.tree.map(lambda _: 0, q), jax.tree.map(jnp.float32, q)):
         assert jax.tree.structure(other) == structure
-        assert "q4_0" in repr(other)
+        with pytest.raises(TypeError, match=r"uint8.*q4_0"):
+            other @ jnp.ones(33)
     assert jax.eval_shape(lambda q: q @ jnp.ones(33), jax.eval_shape(lambda: q)).shape == (17,)
     assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)] == [".codes", ".scales"]
 

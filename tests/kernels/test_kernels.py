@@ -15,7 +15,7 @@ from arrayops_conformance.weights import FORMATS, block_columns, gguf_values, ra
 from arrayops_kernels.cpu import matmul
 
 precisions = pytest.mark.parametrize("precision", ["full", "int8"])
-PANEL_ROWS = 84  # A multiple of every instruction set's tile height.
+PANEL_ROWS = 72  # A multiple of every tile's height.
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def product(rng, launched, tilings):
     return check
 
 
-def ragged(rng, format, n=83, k=777):
+def ragged(rng, format, n=95, k=777):
     """No encoder is needed: the last block's other columns become padding, which may hold anything finite."""
     q, values = weight(np, rng, (n, k + -k % 256), format)
     spans = -(-k // q.scheme.span)
@@ -142,7 +142,7 @@ def test_a_nan_spoils_only_its_row(rng, launched, precision):
     x[1, 0], x[2, 776], x[3, 400] = np.nan, np.inf, -np.inf
     finite = np.isfinite(ao.matmul(x, q.mT, precision=precision))
     assert launched[-1] == "Matmul"
-    assert finite.sum(axis=1).tolist() == [83, 0, 0, 0, 83]
+    assert finite.sum(axis=1).tolist() == [95, 0, 0, 0, 95]
 
 
 @pytest.mark.parametrize("format", FORMATS)

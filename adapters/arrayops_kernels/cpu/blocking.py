@@ -56,9 +56,14 @@ class Blocks(NamedTuple):
     strips: int
 
 
-def _registers() -> tuple[int, int]:
-    """A tile's vectors and rows. Beside its sums it holds a row of weights, an activation and a product."""
+def _registers(n: int = 0) -> tuple[int, int]:
+    """A tile's vectors and rows. Beside its sums it holds a row of weights, an activation and a product.
+
+    Given the `n` channels, a taller tile may be chosen. It suits the usual counts of rows, and loads less.
+    """
     isa = target()
+    if isa.lanes == TILE_ROWS and n and -n % (3 * TILE_ROWS) <= n // 32:
+        return 3, 8
     vectors = 2 if isa.lanes == 8 else 4
     return vectors, (isa.registers - 2) // vectors - 1
 
@@ -68,8 +73,10 @@ def _slab(chunks: int, chunk_size: int, span_chunks: int = 1) -> int:
     return span_chunks * _evenly(chunks // span_chunks, most)
 
 
-def _panel(arithmetic: Arithmetic, chunks: int, span_chunks: int = 1) -> tuple[PanelShape, Tiling]:
-    vectors, height = _registers()
+def _panel(
+    arithmetic: Arithmetic, chunks: int, span_chunks: int = 1, n: int = 0
+) -> tuple[PanelShape, Tiling]:
+    vectors, height = _registers(n)
     if arithmetic.scaled and target().registers == 16:  # Scaling needs registers too.
         height = min(height, 4)
     shape = PanelShape(arithmetic, vectors)
@@ -79,7 +86,7 @@ def _panel(arithmetic: Arithmetic, chunks: int, span_chunks: int = 1) -> tuple[P
     )
 
 
-def tile_quantized(scheme: Scheme, int8: bool, rows: int, chunks: int) -> Tiling:
+def tile_quantized(scheme: Scheme, int8: bool, rows: int, n: int, chunks: int) -> Tiling:
     vectors, tallest = _registers()
     cheap = int8 and scheme.bits.bit_count() == 1 and not scheme.table
     if rows < (_PANEL_FROM_IF_CHEAP if cheap else _PANEL_FROM):
@@ -90,7 +97,7 @@ def tile_quantized(scheme: Scheme, int8: bool, rows: int, chunks: int) -> Tiling
         return Tiling(
             arithmetic, (from_codes, scheme, arithmetic, vectors), height, vectors * target().lanes, chunks
         )
-    shape, tiling = _panel(rounded(scheme) if int8 else VALUES, chunks, scheme.span // CHUNK)
+    shape, tiling = _panel(rounded(scheme) if int8 else VALUES, chunks, scheme.span // CHUNK, n)
     return tiling._replace(decode=(decode_panel, scheme, shape))
 
 
@@ -99,8 +106,8 @@ def tile_flipped(scheme: Scheme, chunks: int) -> Tiling:
     return tiling._replace(decode=(flip_panel, scheme, shape))
 
 
-def tile_packed(dtype: str, rows: int, chunks: int) -> Tiling:
-    vectors, tallest = _registers()
+def tile_packed(dtype: str, rows: int, n: int, chunks: int) -> Tiling:
+    vectors, tallest = _registers(n if rows > _registers()[1] else 0)
     height, width = _evenly(rows, tallest), vectors * target().lanes
     turns = 1 << min(3, ceil_div(rows, height).bit_length() - 1)
     slab = chunks if rows == height else _slab(chunks, CHUNK * width * itemsize(dtype))
@@ -118,7 +125,7 @@ def tile_dense(
         if by_channel:
             return _along(dtype, rows, height, n, chunks, tasks)
         return _across(dtype, rows, height, n, chunks, threads)
-    shape, tiling = _panel(arithmetic, chunks)
+    shape, tiling = _panel(arithmetic, chunks, n=n)
     return tiling._replace(decode=(copy_panel, dtype, shape, by_channel))
 
 

@@ -41,10 +41,16 @@ _AHEAD = 2048  # Bytes, for each of the channels that are read side by side.
 
 @dataclass(frozen=True)
 class _FloatChunk:
+    """It fetches `lines` from `ahead` on, one by one, which keeps memory busy all the time."""
+
     dtype: str
     address: Value
+    ahead: Value
+    lines: int
 
     def word(self, step: int) -> Value:
+        for line in range(step * self.lines // CHUNK, (step + 1) * self.lines // CHUNK):
+            prefetch(self.ahead, line * CACHE_LINE, locality=2)
         type = stored(self.dtype)
         return widen(load(type * target().lanes, self.address, step * TILE_ROWS * type.size), self.dtype)
 
@@ -71,10 +77,16 @@ class PackedFloats:
         tiles = [strip.codes + tile * strip.codes_stride for tile in strip.tiles(self.vectors)]
         for chunk in loop(0, strip.chunks):
             starts = [tile + chunk * (CHUNK * TILE_ROWS * size) for tile in tiles]
-            for start, line in product(starts, range(0, share, CACHE_LINE)):
-                prefetch(start + ahead, line, locality=2)
             places = (divmod(v * lanes, TILE_ROWS) for v in range(self.vectors))
-            yield [_FloatChunk(self.dtype, starts[tile] + row * size) for tile, row in places]
+            yield [
+                _FloatChunk(
+                    self.dtype,
+                    starts[tile] + row * size,
+                    starts[tile] + ahead,
+                    0 if row else share // CACHE_LINE,
+                )
+                for tile, row in places
+            ]
 
 
 def _strides(strip: Strip) -> tuple[Value, Value]:

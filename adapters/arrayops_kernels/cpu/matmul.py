@@ -65,7 +65,7 @@ def _row_axes(problem: Matmul, tables: Tables) -> tuple[int, int, int, int]:
 
 
 def _tiling(problem: Matmul, int8: bool, rows: int, threads: int, tasks: int) -> Tiling:
-    weight, k = problem.weight[0], problem.x.shape[-1]
+    weight, n, k = problem.weight[0], problem.out.shape[-1], problem.x.shape[-1]
     if problem.layout is None:
         arithmetic = whole(problem.x.dtype, weight.dtype) if problem.out.dtype in _WRAPPING else VALUES
         return tile_dense(weight, arithmetic, rows, ceil_div(k, CHUNK), threads, tasks)
@@ -74,9 +74,9 @@ def _tiling(problem: Matmul, int8: bool, rows: int, threads: int, tasks: int) ->
         return tile_flipped(scheme, ceil_div(k, CHUNK))
     chunks = weight.shape[-2] * scheme.span // CHUNK
     return (
-        tile_packed(scheme.floats, rows, chunks)
+        tile_packed(scheme.floats, rows, n, chunks)
         if scheme.floats
-        else tile_quantized(scheme, int8, rows, chunks)
+        else tile_quantized(scheme, int8, rows, n, chunks)
     )
 
 
