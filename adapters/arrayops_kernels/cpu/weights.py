@@ -182,14 +182,12 @@ class Packed:
         scales_step = (own[0].byte - _pieces(scheme)["scales", 0][0].byte) * TILE_ROWS if own else 0
         for chunk in loop(0, chunks) if only is None else (only,):
             starts = [address + chunk * (codes_size // chunks) for address in codes]
-            for address in starts if codes_ahead is not None else ():
-                for line in range(0, codes_size // chunks, CACHE_LINE):
-                    prefetch(address + codes_ahead, line)
             yield [
                 _PackedChunk(
                     scheme,
                     self.arithmetic,
                     starts[t] + row * 4,
+                    None if row else codes_ahead,
                     scales[t] + chunk * scales_step + row * unit,
                     known,
                 )
@@ -212,10 +210,16 @@ def _field(scheme: Scheme, name: str, element: int, address: Value) -> Value:
 
 class _PackedChunk:
     def __init__(
-        self, scheme: Scheme, arithmetic: Arithmetic, codes: Value, scales: Value, shared: dict[str, Value]
+        self,
+        scheme: Scheme,
+        arithmetic: Arithmetic,
+        codes: Value,
+        ahead: Word,
+        scales: Value,
+        shared: dict[str, Value],
     ) -> None:
         self._scheme, self._arithmetic, self._codes, self._scales = scheme, arithmetic, codes, scales
-        self._shared, self._lowest = shared, min(scheme.levels)
+        self._ahead, self._shared, self._lowest = ahead, shared, min(scheme.levels)
         self._planes: dict[int, Value] = {}
         self._quads: dict[int, Value] = {}
         self._halves: dict[tuple[int, int], Value] = {}
@@ -298,6 +302,8 @@ class _PackedChunk:
     def _plane(self, piece: Piece) -> Value:
         word = piece.byte // 4
         if word not in self._planes:
+            if self._ahead is not None:  # A line for each that is read keeps memory busy all the time.
+                prefetch(self._codes + self._ahead, 4 * word * TILE_ROWS)
             self._planes[word] = load(U32 * target().lanes, self._codes, 4 * word * TILE_ROWS)
         return self._planes[word]
 
