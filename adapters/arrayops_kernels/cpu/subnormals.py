@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from arrayops_kernels.cpu.isa import machine
-from arrayops_kernels.cpu.staging import I32, I64, intrinsic, load, pointer, stack, store
+from arrayops_kernels.cpu.staging import BUILDER, I32, I64, intrinsic, load, pointer, stack, store
 
 _X86_FLUSH, _ARM_FLUSH = 1 << 15 | 1 << 6, 1 << 24 | 1 << 19  # FTZ and DAZ of MXCSR; FZ and FZ16 of FPCR.
 
@@ -12,7 +11,7 @@ _X86_FLUSH, _ARM_FLUSH = 1 << 15 | 1 << 6, 1 << 24 | 1 << 19  # FTZ and DAZ of M
 @contextmanager
 def subnormals_kept() -> Iterator[None]:
     """Kernels then give the same results on every thread."""
-    triple = machine()[0]
+    triple = BUILDER.get().module.triple
     if triple.startswith("x86"):
         before, during = stack(4), stack(4)
         intrinsic("llvm.x86.sse.stmxcsr", None, pointer(before))
