@@ -113,8 +113,8 @@ class Adapter(Generic[ProgramT]):
         """`x` itself if kernels can read it as it lies, or else a copy that they can."""
         return x
 
-    def known(self, x: Array) -> Array | None:
-        """`x` as an array whose values can be looked at now, or None if they cannot."""
+    def known(self, x: Array, *, wait: bool = False) -> Array | None:
+        """`x` as an array whose values can be looked at now, or None. Only `wait` may stall a device."""
         return None if array_api_compat.is_lazy_array(x) else x
 
     def is_weak(self, x: Array) -> bool:

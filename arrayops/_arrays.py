@@ -31,9 +31,9 @@ def is_scalar(x: Any) -> bool:
     return is_number(x) or (getattr(x, "ndim", None) == 0 and adapter_of(x).is_weak(x))
 
 
-def known(x: Array | int) -> Array | None:
+def known(x: Array | int, *, wait: bool = False) -> Array | None:
     """A number, or an array whose values can be looked at now. It is None for one that is traced or lazy."""
-    return x if is_number(x) else adapter_of(x).known(x)
+    return x if is_number(x) else adapter_of(x).known(x, wait=wait)
 
 
 def common_namespace(*arrays: Array) -> Namespace:

@@ -1,9 +1,8 @@
-"""Gives every library the same number of threads and BLAS its best kernels, then runs the command."""
+"""Gives every library the same number of threads, then runs the command."""
 
 import os
 import sys
 
-from arrayops_kernels.cpu.isa import target
 from benchmarks.command import main
 from benchmarks.options import parse
 
@@ -18,8 +17,6 @@ _THREAD_VARIABLES = (
 
 options = parse(sys.argv[1:])
 wanted = dict.fromkeys(_THREAD_VARIABLES, str(options.threads))
-if target().lanes == 16:  # OpenBLAS falls back to AVX2 on a CPU that is newer than itself.
-    wanted["OPENBLAS_CORETYPE"] = os.environ.get("OPENBLAS_CORETYPE", "SkylakeX")
 if not wanted.items() <= os.environ.items():
     # BLAS reads its variable as NumPy loads, which was needed to find the default count.
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | wanted)

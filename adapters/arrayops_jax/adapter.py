@@ -60,11 +60,10 @@ class JaxAdapter(Adapter[Call]):
     def signature(self, x: Array) -> Hashable:
         return jax.typeof(x), self.place(x), jax.config.jax_enable_x64
 
-    def known(self, x: Array) -> Array | None:
-        """Reading from an accelerator would stall it."""
-        if isinstance(x, jax.core.Tracer) or not x.is_fully_addressable or not self.takes_host_weights(x):
+    def known(self, x: Array, *, wait: bool = False) -> Array | None:
+        if isinstance(x, jax.core.Tracer) or not (x.is_fully_addressable or x.is_fully_replicated):
             return None
-        return np.asarray(x)
+        return np.asarray(x) if wait or self.takes_host_weights(x) else None
 
     def is_weak(self, x: Array) -> bool:
         return bool(jax.typeof(x).weak_type)

@@ -61,7 +61,7 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
     transposed = axis % x.ndim == x.ndim - 2
     result: tuple[QuantizedArray, Array] = _dispatch.run(_plan_quantize, (chosen, transposed), x)
     q, within = result
-    if known(within) is not None and not within:
+    if known(within, wait=True) is not None and not within:
         raise _out_of_range(x, chosen, transposed)
     return q
 

@@ -99,3 +99,10 @@ def test_a_flax_module(rng, kind):
     assert_product(nnx.jit(lambda m: m(x))(layer), host(x), values.mT)
     assert_product(jax.jit(lambda m: m(x))(nnx.merge(*nnx.split(layer))), host(x), values.mT)
     assert_same(nnx.jit(nnx.grad(lambda m: m(x).sum()))(layer)["bias"][...], np.full(17, 2))
+
+
+def test_off_the_host_only_quantize_waits_for_its_check(monkeypatch):
+    monkeypatch.setattr("arrayops_jax.ADAPTER.takes_host_weights", lambda _: False)
+    assert np.isnan(ao.take(jnp.ones(3), jnp.array([3]))).all()
+    with pytest.raises(ValueError, match=r"nan at \(0, 0\)"):
+        ao.quantize(jnp.full((1, 32), jnp.nan), "q4_0")

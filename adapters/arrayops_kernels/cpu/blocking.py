@@ -23,6 +23,8 @@ _LONG_RUN = (
 )
 _MOST_PARTS = 8  # Of a sum that threads share. One thread adds them up.
 OWN_ROWS = 48  # Rows for which a thread can afford to decode the whole weight by itself.
+# The most rows, in float32 and in int8, that wait for memory. It is fastest with one tile read at a time.
+_MEMORY_BOUND = (2, 4)
 _STREAMED = 5  # The most rows that leave registers over for decoding.
 _PANEL_FROM = 11  # Rows from which decoding once into a panel beats decoding for each tile of rows,
 _PANEL_FROM_IF_CHEAP = 17  # and the same where a shift and a mask are all the decoding there is.
@@ -88,6 +90,8 @@ def _panel(
 
 def tile_quantized(scheme: Scheme, int8: bool, rows: int, n: int, chunks: int) -> Tiling:
     vectors, tallest = _registers()
+    if rows <= _MEMORY_BOUND[int8]:
+        vectors = TILE_ROWS // target().lanes
     cheap = int8 and scheme.bits.bit_count() == 1 and not scheme.table
     if rows < (_PANEL_FROM_IF_CHEAP if cheap else _PANEL_FROM):
         arithmetic, height = (

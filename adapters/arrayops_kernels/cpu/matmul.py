@@ -22,7 +22,7 @@ from arrayops_kernels.cpu.blocking import (
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.elements import read_index, read_real
 from arrayops_kernels.cpu.grid import grid_program
-from arrayops_kernels.cpu.isa import machine
+from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.pool import WORKSPACE, team
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import ceil_div
@@ -31,10 +31,9 @@ _NARROW, _BYTES = ("float16", "bfloat16", "float32"), ("int8", "uint8")
 _WRAPPING = (*_BYTES, "int16", "uint16", "int32", "uint32")  # Results that are the low bits of an int32.
 _LONGEST_ROW = 1 << 20  # Of a dense product.
 _BLAS_FROM = 512  # Rows and columns from which BLAS's packing costs it nothing.
-_AHEAD_OF_BLAS = ("znver5",)  # CPUs on which we have measured ours to be the faster at any size.
 _PREPARED = 8 << 20  # Bytes of activations that are prepared at a time, which bounds the scratch.
 _PREPARE_TASK = 4096  # Activations that take a microsecond or two to prepare.
-_AHEAD = 2048  # Bytes that memory delivers to one core while one request is under way.
+_AHEAD = 512  # Bytes for each lane that memory delivers to a core while one request is under way.
 
 
 def _row_axes(problem: Matmul, tables: Tables) -> tuple[int, int, int, int]:
@@ -89,6 +88,13 @@ def _weight_strides(problem: Matmul, buffer: View) -> tuple[int, int, int, int]:
     if problem.flipped:  # The decoding finds its channels by itself.
         return buffer.strides[0], 0, CHUNK // TILE_ROWS * to_tile, to_tile
     return buffer.strides[0], to_tile, buffer.shape[-1], to_tile
+
+
+def _ahead(tiling: Tiling, span_size: int, spans: int) -> int:
+    """The spans by which fetching leads reading. Several tiles share it, and go no further than a strip."""
+    tiles = tiling.width // TILE_ROWS
+    ahead: int = ceil_div(_AHEAD * target().lanes, tiles * span_size)
+    return ahead if tiles == 1 else min(ahead, spans)
 
 
 def _build(int8: bool, problem: Matmul) -> Program:
@@ -171,7 +177,7 @@ def _plan(
         height=height,
         width=tiling.width,
         slab_spans=tiling.slab_chunks * CHUNK // span,
-        ahead_spans=min(ceil_div(_AHEAD, codes_strides[2]), ceil_div(k, span))
+        ahead_spans=_ahead(tiling, codes_strides[2], ceil_div(k, span))
         if streams and tiling.slab_chunks == chunks
         else 0,
         parts=tiling.parts,
@@ -218,8 +224,6 @@ def _refuse_dense(problem: Matmul) -> str | None:
 
 
 def _suits_blas(problem: Matmul) -> bool:
-    if machine()[1] in _AHEAD_OF_BLAS:
-        return False
     (m, k), n = problem.x.shape[-2:], problem.out.shape[-1]
     return min(m, n) >= _BLAS_FROM and m * n * k >= _BLAS_FROM**3
 

@@ -18,6 +18,7 @@ from arrayops_kernels.cpu.staging import (
     Type,
     Value,
     Variable,
+    ceil_div,
     fma,
     load,
     read,
@@ -28,7 +29,7 @@ from arrayops_kernels.cpu.staging import (
 from arrayops_kernels.cpu.weights import Chunk, Packed, Panel, PanelShape, Source, Strip
 
 _SHORT_SUM = 256  # Terms that float32 adds one by one well within the error bound, even if all are equal.
-_CHAINS = 6  # With fewer sums than this, a multiply-add waits for the one before: each is then split in two.
+_CHAINS = 6  # With fewer sums than this, a multiply-add waits for the one before: each is then split.
 
 
 def from_codes(
@@ -140,7 +141,7 @@ class _Tile:
         self, chunks: list[Chunk], steps: range, starts: dict[tuple[int, int], Value]
     ) -> dict[tuple[int, int], Value]:
         arithmetic, isa = self.arithmetic, target()
-        count = 2 if not arithmetic.integer and len(self.cells) < _CHAINS else 1
+        count = 1 if arithmetic.integer else min(ceil_div(_CHAINS, len(self.cells)), isa.registers // 8)
         chains = [dict(starts), *({} for _ in range(count - 1))]
         for turn, step in enumerate(steps):
             if arithmetic.kind == "levels":  # Alternate bytes decode with the same constants.
