@@ -18,6 +18,7 @@ _LEAST_COLUMNS = 256  # Shorter runs of a line end before the CPU has begun to f
 _MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
 _UNCACHED = 32 << 20  # Bytes of a result that would leave the last-level cache before anything reads it.
 _ROW_COST = 400  # What starting and finishing a line costs, counted as `Graph.cost` is.
+_PASS_COST = 900  # The wait for a row's statistic, in the same units.
 _MEETING = 3  # What an exchange of partial results costs, as a multiple of starting a thread.
 
 
@@ -46,7 +47,7 @@ def _build(problem: Fused) -> Program:
         + sum(itemsize(x.dtype) for x in arrays if x and x.step != 0) * (1 + len(graph.passes)) // 4
     )
     cost += 8 * sum(x is not None and x.step is None for x in arrays)
-    work = outer * lines * (columns * cost + _ROW_COST)
+    work = outer * lines * (columns * cost + _ROW_COST + across * len(graph.passes) * _PASS_COST)
     threads, brief = threads_for(work)
     if graph.passes and outer < threads:  # The threads may have to meet after each pass.
         threads = threads_for(work // (_MEETING * len(graph.passes)))[0]
