@@ -1,6 +1,7 @@
 """Adapters and kernels: how a framework offers faster ways to the portable answers."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -18,6 +19,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 P = TypeVar("P", bound="Problem")
 ProgramT = TypeVar("ProgramT")
+
+_ANYWHERE = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -68,23 +71,25 @@ class Adapter(Generic[ProgramT]):
 
     Attributes:
         fuses: Whether `stage` compiles, so that a definition need not work in pieces that fit a cache.
+        piece: Otherwise, how many times a CPU's cache those pieces should be.
         splice: If given, `(target, source, starts)` gives `target` with a block of the same dtype and rank
             written at `starts`, or unchanged if it does not fit there. It is needed for traced positions.
     """
 
     fuses = False
+    piece = 1
     splice: Call | None = None
 
     # Running
 
-    def kernels(self) -> Sequence[Kernel[Any, ProgramT]]:
-        """The kernels, the preferred ones first."""
+    def kernels(self, like: Array) -> Sequence[Kernel[Any, ProgramT]]:
+        """The kernels for arrays beside `like`, the preferred ones first."""
         return ()
 
-    def bind(self, problem: "Problem", program: ProgramT) -> Call:
+    def bind(self, problem: "Problem", program: ProgramT, like: Array) -> Call:
         """A function from the problem's inputs to its output, or to a tuple if there are several.
 
-        It raises IndexError where an index that is `known` is out of range.
+        It raises IndexError where an index that is a number, or `known`, is out of range.
         """
         raise NotImplementedError(f"{type(self).__name__} has kernels, and so needs `bind`")
 
@@ -108,6 +113,10 @@ class Adapter(Generic[ProgramT]):
     def strides(self, x: Array) -> Shape | None:
         """The strides in bytes that a kernel sees, or None for C order."""
         return None
+
+    def is_aligned(self, x: Array) -> bool:
+        """For `View.aligned`."""
+        return True
 
     def readable(self, x: Array) -> Array:
         """`x` itself if kernels can read it as it lies, or else a copy that they can."""
@@ -135,6 +144,10 @@ class Adapter(Generic[ProgramT]):
     def takes_host_weights(self, x: Array) -> bool:
         """Whether a quantized NumPy array may meet `x`, as a constant."""
         return False
+
+    def beside(self, x: Array) -> AbstractContextManager[None]:
+        """A context in which the framework's own functions work on `x`'s device."""
+        return _ANYWHERE
 
     def owns(self, device: Any) -> bool:
         """Whether `device` is of a type that names this framework."""

@@ -64,7 +64,7 @@ def dtype_name(dtype: DType, xp: Namespace) -> str:
 
 def dtype_named(name: str, xp: Namespace) -> DType:
     """The inverse of `dtype_name`."""
-    if array_api_compat.is_numpy_namespace(xp):
+    if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp):
         return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
     if not hasattr(xp, name):
         raise TypeError(f"{xp.__name__} has no dtype {name}")
@@ -157,9 +157,9 @@ def in_range(indices: Array, size: int) -> tuple[Array, Array]:
 def blank(x: Array, valid: Array, after: int, fill: int = 0) -> Array:
     """`x` with NaN, or `fill` if it has none, where not `valid`. That broadcasts to all but `after` axes."""
     xp = namespace_of(x)
-    real = xp.isdtype(x.dtype, ("real floating", "complex floating"))
+    real = any(kind in dtype_name(x.dtype, xp) for kind in ("float", "complex"))
     valid = xp.reshape(valid, (*valid.shape, *[1] * after))
-    return xp.where(valid, x, xp.asarray(xp.nan if real else fill, dtype=x.dtype))
+    return xp.where(valid, x, xp.full_like(valid, xp.nan if real else fill, dtype=x.dtype))
 
 
 def select_safely(x: Array, indices: Array, axis: int, fill: int = 0) -> Array:
@@ -168,6 +168,12 @@ def select_safely(x: Array, indices: Array, axis: int, fill: int = 0) -> Array:
         return gather(x, indices, axis)
     indices, valid = in_range(indices, x.shape[axis])
     return blank(gather(x, indices, axis), valid, x.ndim - 1 - axis, fill)
+
+
+def at_once(like: Array, count: int, cached: int, each: int) -> int:
+    """How many of `count` runs of `each` elements to work on together, if a CPU should take `cached` elements."""
+    adapter = adapter_of(like)
+    return max(1, count if adapter.fuses else adapter.piece * cached // max(1, each))
 
 
 def look_up(table: np.ndarray, indices: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from arrayops._adapters import Adapter, Array, Dispatcher
 from arrayops._adapters import Call as Call
 from arrayops._libraries import adapter_of, adapters_in_use
-from arrayops._quantized import QuantizedArray, borrowed
+from arrayops._quantized import QuantizedArray, beside, borrowed
 
 _MAX_PLANS = 2048  # A model has a few dozen shapes, and a few more for each length of its KV cache.
 
@@ -86,7 +86,7 @@ def portable(definition: Call, like: Array) -> Call:
     """A definition for `like`'s framework. Like a kernel, it gives infinities and NaNs with no warning."""
 
     def call(*operands: Any) -> Any:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), beside(*operands):
             return definition(*operands)
 
     return adapter_of(like).stage(call)

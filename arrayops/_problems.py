@@ -17,13 +17,15 @@ from arrayops._libraries import adapter_of, namespace_of
 class View(NamedTuple):
     """Elements in a buffer. Strides are in bytes, and may be zero or negative.
 
-    A `number` is one value for all elements. NumPy's kernels get it as a Python scalar.
+    A `number` is one value for all elements. Eager kernels get it as a Python scalar. An `aligned` view
+    starts on a multiple of 16 bytes, where its adapter tells.
     """
 
     shape: Shape
     dtype: str
     strides: Shape
     number: bool = False
+    aligned: bool = True
 
     @staticmethod
     def contiguous(shape: Shape, dtype: str, like: "View | None" = None) -> "View":
@@ -57,8 +59,10 @@ class View(NamedTuple):
 
 def view_of(x: Array) -> View:
     """The dense array `x` as a kernel sees it."""
-    shape, dtype, strides = tuple(x.shape), dtype_name(x.dtype, namespace_of(x)), adapter_of(x).strides(x)
-    return View.contiguous(shape, dtype) if strides is None else View(shape, dtype, strides)
+    shape, dtype, adapter = tuple(x.shape), dtype_name(x.dtype, namespace_of(x)), adapter_of(x)
+    if (strides := adapter.strides(x)) is None:
+        return View.contiguous(shape, dtype)
+    return View(shape, dtype, strides, aligned=adapter.is_aligned(x))
 
 
 def operand_view(x: Any, number_dtype: str = "float64") -> View:
@@ -71,8 +75,8 @@ def operand_view(x: Any, number_dtype: str = "float64") -> View:
 def find_kernel(problem: "Problem", like: Array) -> Call | None:
     """The best kernel for `problem`, ready to launch on arrays of `like`'s framework."""
     adapter = adapter_of(like)
-    kernel = first_kernel(adapter.kernels(), problem)
-    return adapter.bind(problem, kernel.build(problem)) if kernel else None
+    kernel = first_kernel(adapter.kernels(like), problem)
+    return adapter.bind(problem, kernel.build(problem), like) if kernel else None
 
 
 class Problem(Protocol):

@@ -1,10 +1,11 @@
 """The quantized array type."""
 
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, wraps
 from itertools import count
 from math import prod
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import array_api_compat
 import numpy as np
@@ -24,6 +25,9 @@ from arrayops._arrays import (
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
 from arrayops._libraries import adapter_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class QuantizedArray:
@@ -219,6 +223,26 @@ def namespace_for(*operands: Any) -> Namespace:
     """The namespace of dense and quantized operands that must lie together. Numbers and None fit any."""
     arrays = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in operands]
     return common_namespace(arrays[0], *(x for x in arrays[1:] if x is not None and not is_number(x)))
+
+
+def beside(*operands: Any) -> AbstractContextManager[None]:
+    """A context in which the framework's own functions work on the device of the first array."""
+    for x in operands:
+        x = x.buffers[0] if isinstance(x, QuantizedArray) else x
+        if hasattr(x, "dtype") and not isinstance(x, np.generic):
+            return adapter_of(x).beside(x)
+    return nullcontext()
+
+
+def on_its_device(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs a function `beside` its first argument."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **options: P.kwargs) -> R:
+        with beside(*args[:1]):
+            return function(*args, **options)
+
+    return wrapper
 
 
 def borrowed(*operands: Any) -> Sequence[Any]:

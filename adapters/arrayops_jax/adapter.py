@@ -25,12 +25,12 @@ class JaxAdapter(Adapter[Call]):
 
     fuses = True
 
-    def kernels(self) -> Sequence[Kernel[Any, Call]]:
+    def kernels(self, like: Array) -> Sequence[Kernel[Any, Call]]:
         from arrayops_jax.kernels import KERNELS
 
         return KERNELS
 
-    def bind(self, problem: Problem, program: Call) -> Call:
+    def bind(self, problem: Problem, program: Call, like: Array) -> Call:
         for view in problem.outputs:
             if jax.dtypes.canonicalize_dtype(view.dtype) != view.dtype:
                 raise TypeError(f"JAX gives {view.dtype} only with `jax_enable_x64`")

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from arrayops.extend import (
     FORMULAS,
@@ -25,14 +25,25 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
-def describe(problem: Problem, offsets: tuple[int, ...]) -> str:
-    """`offsets` are the bytes from the start of each input's buffer to its view."""
-    return json.dumps(_plain((problem, offsets)), separators=(",", ":"))
+class Request(NamedTuple):
+    """What a custom call asks for.
+
+    Attributes:
+        offsets: The bytes from the start of each input's buffer to its view.
+        scratch: The bytes of a last result that a GPU's program may use.
+    """
+
+    problem: Problem
+    offsets: tuple[int, ...]
+    scratch: int = 0
 
 
-def understand(text: str) -> tuple[Problem, tuple[int, ...]]:
-    problem, offsets = _rich(json.loads(text))
-    return problem, offsets
+def describe(request: Request) -> str:
+    return json.dumps(_plain(request), separators=(",", ":"))
+
+
+def understand(text: str) -> Request:
+    return Request(*_rich(json.loads(text)))
 
 
 def _plain(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""An op as a custom call of a CPU kernel.
+"""An op as a custom call of a kernel.
 
 XLA copies a slice or a transpose before it hands one to a custom call. Kernels take strides, so the call
 gets the array that such an operand was made from instead.
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from arrayops.extend import View, first_kernel, itemsize
-from arrayops_jax import ffi
+from arrayops.extend import Problem, View, first_kernel, itemsize
+from arrayops_jax import ffi, gpu
+from arrayops_jax.description import Request
 from arrayops_jax.op import Op
 from arrayops_kernels.cpu import KERNELS
+from arrayops_kernels.cuda.program import VECTOR
 
 
 class _Source(NamedTuple):
@@ -24,7 +26,7 @@ class _Source(NamedTuple):
     view: View
 
 
-def custom_call(context: Any, op: Op, types: Sequence[Any], values: Sequence[Any]) -> Any:
+def custom_call(platform: str, context: Any, op: Op, types: Sequence[Any], values: Sequence[Any]) -> Any:
     """The call's results, or None if no kernel suits."""
     if not all(isinstance(n, int) for kind in context.avals_in for n in kind.shape):
         return None  # An exported function may have symbolic sizes.
@@ -34,12 +36,18 @@ def custom_call(context: Any, op: Op, types: Sequence[Any], values: Sequence[Any
     ]
     outputs = tuple(View.contiguous(kind.shape, kind.dtype.name) for kind in context.avals_out)
     problem = op.problem([source and source.view for source in sources], outputs)
-    if problem is None or first_kernel(KERNELS, problem) is None:
+    offsets = tuple(source.offset if source else 0 for source in sources)
+    if problem is None or not (found := (_on_cpu if platform == "cpu" else gpu.request_for)(problem, offsets)):
         return None
-    target, key, description = ffi.prepare(problem, tuple(s.offset if s else 0 for s in sources))
-    wholes = [source.whole for source in sources if source]
+    (target, key, description), wholes = ffi.prepare(*found), [source.whole for source in sources if source]
+    if scratch := found[0].scratch:
+        context = context.replace(avals_out=[*context.avals_out, jax.core.ShapedArray((scratch,), np.uint8)])
     lower = jax.ffi.ffi_lowering(target, operand_layouts=[range(whole.type.rank)[::-1] for whole in wholes])
-    return lower(context, *wholes, key=np.int64(key), problem=description)
+    return lower(context, *wholes, key=np.int64(key), problem=description)[: len(outputs)]
+
+
+def _on_cpu(problem: Problem, offsets: tuple[int, ...]) -> tuple[Request, int] | None:
+    return (Request(problem, offsets), 0) if first_kernel(KERNELS, problem) else None
 
 
 def _as_it_is(value: Any, dtype: str) -> _Source:
@@ -58,7 +66,7 @@ def _best_source(value: Any, dtype: str, either_order: bool) -> _Source:
             strides[axis] == plain.view.strides[axis] for axis in long[-2 if dtype == "uint8" else -1 :]
         )
     tidy = tuple(strides[axis] if axis in long else step for axis, step in enumerate(plain.view.strides))
-    return source._replace(view=source.view._replace(strides=tidy)) if suits else plain
+    return source._replace(view=source.view._replace(strides=tidy, aligned=source.offset % VECTOR == 0)) if suits else plain
 
 
 def _source(value: Any, dtype: str) -> _Source:

@@ -48,7 +48,7 @@ class Op(ABC):
 
     @abstractmethod
     def problem(self, views: Sequence[View | None], outputs: tuple[View, ...]) -> Problem | None:
-        """For the CPU kernels, unless XLA does as well."""
+        """For the kernels, unless XLA does as well."""
 
     @abstractmethod
     def batched(self, xs: Operands, dims: Sequence[int | None]) -> tuple[list[Array], list[int]]:

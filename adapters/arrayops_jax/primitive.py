@@ -92,7 +92,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, op: Op, given: Given) ->
     return [changes.get(i) for i, there in enumerate(given) if there]
 
 
-def _lower(cpu: bool, context: Any, *values: Any, op: Op, given: Given) -> Any:
+def _lower(platform: str | None, context: Any, *values: Any, op: Op, given: Given) -> Any:
     def through(function: Call, context: Any = context) -> Any:
         return mlir.lower_fun(lambda *xs: function(*_spread(xs, given)))(context, *values)
 
@@ -100,11 +100,11 @@ def _lower(cpu: bool, context: Any, *values: Any, op: Op, given: Given) -> Any:
         return through(partial(sharding.explicitly, op, partial(apply, op), mesh))
     if op.packed and (spread := sharding.with_mesh(context)):
         return through(partial(sharding.automatically, op, partial(apply, op)), spread)
-    if cpu and sharding.is_local(context.module_context.axis_context):
+    if platform and sharding.is_local(context.module_context.axis_context):
         from arrayops_jax.lowering import custom_call  # It brings in the compiler.
 
         types: Operands = _spread(context.avals_in, given)
-        if results := custom_call(context, op, types, _spread(values, given)):
+        if results := custom_call(platform, context, op, types, _spread(values, given)):
             return results
     return through(op.definition)
 
@@ -114,6 +114,6 @@ _primitive.def_abstract_eval(_types)
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-mlir.register_lowering(_primitive, partial(_lower, False))
-# A cached lowering could not see where its operands come from.
-mlir.register_lowering(_primitive, partial(_lower, True), platform="cpu", cacheable=False)
+mlir.register_lowering(_primitive, partial(_lower, None))
+for _platform in ("cpu", "cuda"):  # A cached lowering could not see where its operands come from.
+    mlir.register_lowering(_primitive, partial(_lower, _platform), platform=_platform, cacheable=False)

@@ -71,13 +71,15 @@ class Product(Op):
 
     def definition(self, *xs: Any) -> list[Array]:
         x, *weight, scale, bias, index = xs
-        x, valid = x.astype(self._wide(xs)), None
+        wide, valid = self._wide(xs), None
+        narrow = not self.layout and x.dtype == weight[0].dtype == self.dtype  # Tensor cores can take these.
+        x = x if narrow and self.dtype in FLOATS else x.astype(wide)
         if index is not None:
             index, valid = in_range(index, len(weight[0]))
         y = (
             self._by_slabs(self.layout, x, weight, index)
             if self.layout
-            else _dot(x, _selected(weight[0], index).mT)
+            else _dot(x, _selected(weight[0], index).mT, wide)
         )
         return [self._finished(y if valid is None else blank(y, valid, 2), scale, bias)]
 
@@ -174,8 +176,8 @@ class Product(Op):
         return self.layout is not None
 
 
-def _dot(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b.astype(a.dtype), precision=lax.Precision.HIGHEST)
+def _dot(a: Array, b: Array, dtype: str | None = None) -> Array:
+    return jnp.matmul(a, b.astype(a.dtype), precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
 
 
 def _selected(stack: Array, index: Array | None) -> Array:

@@ -23,12 +23,12 @@ class NumpyAdapter(Adapter["Program"]):
     _compiling = False
     signature = attrgetter("__class__", "shape", "dtype", "strides")  # type: ignore[assignment]
 
-    def kernels(self) -> Sequence[Kernel[Any, "Program"]]:
+    def kernels(self, like: Array) -> Sequence[Kernel[Any, "Program"]]:
         from arrayops_kernels.cpu import KERNELS
 
         return KERNELS
 
-    def bind(self, problem: Problem, program: "Program") -> Callable[..., Any]:
+    def bind(self, problem: Problem, program: "Program", like: Array) -> Callable[..., Any]:
         from arrayops_numpy.launcher import Output, launcher
         from arrayops_numpy.memory import allocator
 

@@ -82,7 +82,8 @@ def _by_exponent(groups: Array, scheme: Scheme) -> dict[str, Array]:
     """A power of two puts the peak in the top octave of a sign-and-magnitude table; ties round to zero."""
     xp, magnitudes = namespace_of(groups), scheme.levels[: len(scheme.levels) // 2]
     size = xp.abs(groups)
-    peak = xp.clip(xp.max(size, axis=-1, keepdims=True), 2.0**-125, 2.0**127)
+    peak = xp.max(size, axis=-1, keepdims=True)  # CuPy's `clip` would wait for the device.
+    peak = xp.where(peak < 2.0**-125, 2.0**-125, xp.where(peak > 2.0**127, 2.0**127, peak))
     exponent = xp.astype(xp.floor(xp.log2(peak)), xp.int32) + (129 - magnitudes[-1].bit_length())
     size = size / look_up(scheme.fields["scales"].values, exponent)
     codes = sum(xp.astype(size > (a + b) / 2, xp.uint8) for a, b in pairwise(magnitudes))

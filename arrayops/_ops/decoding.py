@@ -11,6 +11,7 @@ from arrayops._arrays import (
     Array,
     DType,
     along,
+    at_once,
     blank,
     cast,
     check_indices,
@@ -26,9 +27,8 @@ from arrayops._arrays import (
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
-from arrayops._libraries import adapter_of
 from arrayops._problems import Decode, View, find_kernel, view_of
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._quantized import QuantizedArray, beside, namespace_for
 
 SLAB = 1 << 19  # Elements decoded at a time, which as float32 stay in the last-level cache.
 
@@ -41,7 +41,10 @@ def dequantize(x: Array, /, *, dtype: DType = None) -> Array:
     if isinstance(x, QuantizedArray):
         return _dispatch.run(_plan, (dtype,), x, None)
     xp = namespace_of(x)
-    return x if dtype is None else cast(x, float_name(dtype, xp, "dtype"))
+    if dtype is None:
+        return x
+    with beside(x):
+        return cast(x, float_name(dtype, xp, "dtype"))
 
 
 def decode_rows(q: QuantizedArray, rows: Array, dtype: DType) -> Array:
@@ -56,8 +59,7 @@ def decode_rows(q: QuantizedArray, rows: Array, dtype: DType) -> Array:
 def slabs(q: QuantizedArray, copies: int = 1) -> Iterator[tuple[slice, QuantizedArray]]:
     """Runs of stored rows that are small enough to decode `copies` times over: at least one."""
     (n, k), tile = q._matrix, q._layout.rows
-    tiles = max(1, SLAB // max(1, copies * prod(q._batch) * tile * k))
-    tiles = max(tiles, n) if adapter_of(q.buffers[0]).fuses else tiles
+    tiles = at_once(q.buffers[0], n, SLAB, copies * prod(q._batch) * tile * k)
     for start in range(0, max(1, n), tiles * tile):
         stop = min(n, start + tiles * tile)
         buffers = [buffer[..., start // tile : -(-stop // tile), :, :] for buffer in q.buffers]
@@ -101,7 +103,7 @@ def rows_of(layout: Layout, buffers: Sequence[Array], n: int, k: int, rows: Arra
     xp, axis, (chosen, valid) = namespace_of(rows), buffers[0].ndim - 3, in_range(rows, n)
     chosen = xp.astype(xp.reshape(chosen, (-1,)), xp.int32)
     chosen, count = xp.where(chosen < 0, chosen + n, chosen), chosen.shape[0]
-    parts, step = [], max(1, count if adapter_of(rows).fuses else SLAB // max(1, layout.rows * k))
+    parts, step = [], at_once(rows, count, SLAB, layout.rows * k)
     for start in range(0, max(1, count), step):
         some = chosen[start : min(start + step, count)]
         tiles, size = [gather(buffer, some // layout.rows, axis) for buffer in buffers], some.shape[0]

@@ -4,21 +4,25 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from arrayops._arrays import (
     INTEGERS,
     Array,
     DType,
+    blank,
     cast,
     check_indices,
     constant,
     dtype_name,
     float_name,
+    in_range,
     known,
     normalize_axis,
     select_safely,
 )
 from arrayops._ops.decoding import decode_rows, dequantize, slabs
-from arrayops._quantized import QuantizedArray, borrowed, namespace_for
+from arrayops._quantized import QuantizedArray, borrowed, namespace_for, on_its_device
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -45,6 +49,12 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
     axis = normalize_axis(axis or 0, x.ndim)
     if isinstance(x, QuantizedArray) and axis == x._row_axis:
         return decode_rows(x, xp.asarray(indices), dtype)
+    return _take(x, indices, axis, dtype)
+
+
+@on_its_device
+def _take(x: Array, indices: Array, axis: int, dtype: DType) -> Array:
+    xp = namespace_for(x)
     if not isinstance(x, QuantizedArray):
         taken = select_safely(x, indices, axis)
         return taken if dtype is None else cast(taken, dtype_name(dtype, xp))
@@ -56,6 +66,7 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
     return xp.moveaxis(taken, x.ndim - 2, -1) if x._transposed else taken
 
 
+@on_its_device
 def getitem(q: QuantizedArray, key: Any) -> Array:
     q = borrowed(q, *(key if isinstance(key, tuple) else (key,)))[0]
     keys = expand_key(q, key)
@@ -81,7 +92,10 @@ def expand_key(x: Array, key: Any) -> Key | None:
 
     It is None for keys whose meaning is left to the library, such as masks.
     """
-    keys = [_entry(k, x) for k in (key if isinstance(key, tuple) else (key,))]
+    given = key if isinstance(key, tuple) else (key,)
+    keys = [_entry(k, x) for k in given]
+    pairs = zip(keys, given, strict=True)
+    listed = {id(k): np.ravel(g).tolist() for k, g in pairs if isinstance(g, list | tuple) and np.size(g)}
     if any(isinstance(k, bool) or (_is_array(k) and _kind(k) == "bool") for k in keys):
         return None
     ellipses = [i for i, k in enumerate(keys) if k is ...]
@@ -95,6 +109,8 @@ def expand_key(x: Array, key: Any) -> Key | None:
     for i, size in zip([i for i, k in enumerate(keys) if k is not None], x.shape, strict=True):
         if isinstance(keys[i], slice):
             keys[i] = _as_slice(range(size)[keys[i]])
+        elif entries := listed.get(id(keys[i])):  # They can be checked even where their array cannot.
+            check_indices(min(entries), size), check_indices(max(entries), size)
         else:
             check_indices(keys[i], size)
     return tuple(keys)
@@ -111,7 +127,26 @@ def select(x: Array, keys: Key, fill: int = 0) -> Array:
     if arrays and _separable(keys):
         (i,) = arrays
         return select_safely(select(x, (*keys[:i], ALL, *keys[i + 1 :])), keys[i], _advanced(keys)[0], fill)
-    return x[keys if sum(k is not None for k in keys) == x.ndim else (*keys, ...)]
+    keys, valid = within(x, keys)
+    chosen = x[keys if sum(k is not None for k in keys) == x.ndim else (*keys, ...)]
+    if valid is None:
+        return chosen
+    places = _advanced(keys)  # The axes of the arrays come first, unless those are side by side.
+    before = places[0] if places[-1] - places[0] < len(places) else 0
+    rank = max(keys[i].ndim for i in arrays)
+    return blank(chosen, valid, chosen.ndim - before - rank, fill)
+
+
+def within(x: Array, keys: Key) -> tuple[Key, Array | None]:
+    """An expanded key with 0 for any index out of range that could not be checked, and where none was."""
+    sizes, safe, valid = iter(x.shape), [], None
+    for key in keys:
+        size = 1 if key is None else next(sizes)
+        if _is_array(key) and known(key) is None:
+            key, fits = in_range(key, size)
+            valid = fits if valid is None else valid & fits
+        safe.append(key)
+    return tuple(safe), valid
 
 
 def covering_tiles(rows: range, tile: int) -> tuple[slice, slice]:

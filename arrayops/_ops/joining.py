@@ -25,8 +25,8 @@ from arrayops._arrays import (
 from arrayops._dispatch import Call
 from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize
-from arrayops._ops.indexing import ALL, covering_tiles, expand_key, select, split_key
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._ops.indexing import ALL, Key, covering_tiles, expand_key, select, split_key, within
+from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
 
 _WHOLE_ROWS = (
     "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: `dequantize` first"
@@ -43,7 +43,12 @@ def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:
         raise TypeError("concat takes a list or a tuple of at least one array")
     for x in xs:
         namespace_for(x)
-    xp, first = namespace_for(*xs), xs[0]
+    return _concat(xs[0], xs, axis)
+
+
+@on_its_device
+def _concat(first: Array, xs: Sequence[Array], axis: int | None) -> Array:
+    xp = namespace_for(*xs)
     if not any(isinstance(x, QuantizedArray) for x in xs):
         names = [dtype_name(x.dtype, xp) for x in xs]
         return xp.concat(
@@ -98,6 +103,7 @@ def assign(
     return _assign(target, source, index)
 
 
+@on_its_device
 def _assign(target: Array, source: Array, index: Any) -> Array:
     if isinstance(target, QuantizedArray):
         return _assign_quantized(target, source, index)
@@ -110,7 +116,7 @@ def _assign(target: Array, source: Array, index: Any) -> Array:
             values = values[0, ...]
         _check_broadcast(getattr(values, "shape", ()), shape)
     with np.errstate(over="ignore"):
-        return _set(target, keys or index, values)
+        return _set(target, index, values) if keys is None else _set_safely(target, keys, values)
 
 
 def _check_broadcast(source: Shape, shape: Shape) -> None:
@@ -164,14 +170,15 @@ def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *lead
             target[key] = source
             return target
         if splice and (traced or not isinstance(target, QuantizedArray)):
-            return _splice(splice, target, source, leading, axis, start)
+            return _splice(target, splice, source, leading, axis, start)
         return _assign(target, source, key)
 
     return run
 
 
+@on_its_device
 def _splice(
-    splice: Call, target: Array, source: Array, leading: Sequence[Any], axis: int, start: Array | int
+    target: Array, splice: Call, source: Array, leading: Sequence[Any], axis: int, start: Array | int
 ) -> Array:
     for index, size in zip(leading, target.shape, strict=False):
         check_indices(index, size)
@@ -213,6 +220,15 @@ def _beside(source: Array, target: Array, dtype: str) -> Array:
         return constant(cast(source, dtype), like=target)
     namespace_for(target, source)
     return cast(source, dtype)
+
+
+def _set_safely(target: Array, keys: Key, values: Array) -> Array:
+    """If an index that could not be checked is out of range, nothing changes."""
+    keys, valid = within(target, keys)
+    if valid is not None:
+        xp, old = namespace_of(target), target[keys]
+        values = xp.where(xp.all(valid), xp.full_like(old, values) if is_number(values) else values, old)
+    return _set(target, keys or ..., values)
 
 
 def _set(target: Array, key: Any, values: Array) -> Array:
@@ -270,7 +286,7 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         pairs = zip(layout.untile(old, count), layout.untile(new, source._matrix[0]), strict=True)
         xp = namespace_of(*old)
         new = layout.tile([_set(xp.asarray(a, copy=True), (..., inside, ALL, ALL), b) for a, b in pairs])
-    buffers = [_set(a, (*batch, tiles, ...), b) for a, b in zip(target.buffers, new, strict=True)]
+    buffers = [_set_safely(a, (*batch, tiles, ALL, ALL), b) for a, b in zip(target.buffers, new, strict=True)]
     return target if all(map(operator.is_, buffers, target.buffers)) else target._with(buffers)
 
 

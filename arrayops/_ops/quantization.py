@@ -13,6 +13,7 @@ from arrayops import _dispatch
 from arrayops._arrays import (
     Array,
     Shape,
+    at_once,
     cast,
     dtype_name,
     float_name,
@@ -28,11 +29,10 @@ from arrayops._formats import FORMATS, PACKED, Format, find_format
 from arrayops._formats.layout import Layout, tiled, unpacked
 from arrayops._formats.rounding import Encoder
 from arrayops._formats.scheme import Scheme
-from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import on_host
 from arrayops._problems import Repack, View, find_kernel, view_of
-from arrayops._quantized import QuantizedArray
+from arrayops._quantized import QuantizedArray, on_its_device
 
 _ENCODED_AT_ONCE = 1 << 17  # Elements. An encoder's temporaries then stay in cache.
 
@@ -66,6 +66,7 @@ def quantize(x: Array, /, format: str, *, axis: int = -1) -> QuantizedArray:
     return q
 
 
+@on_its_device
 def pack(b: Array, /) -> QuantizedArray:
     """A constant right-hand matrix, or a batch of them, laid out once for `x @ packed`. No value changes."""
     b = dequantize(b)
@@ -79,6 +80,7 @@ def pack(b: Array, /) -> QuantizedArray:
     return _pack([xp.reshape(rows, shape)], layout, PACKED[dtype], tuple(stored.shape[-2:]), dtype, True)
 
 
+@on_its_device
 def from_bytes(data: Any, /, format: str, shape: Sequence[int]) -> QuantizedArray:
     """A quantized array of `shape` from a GGUF format's blocks, in any buffer or uint8 array.
 
@@ -129,12 +131,13 @@ def restore(blocks: Array, format: str, matrix: Shape, dtype: str, transposed: b
 def _plan_quantize(format: Format, transposed: bool, x: Array) -> Call:
     """The call also says whether all values were within the format's limits."""
     xp, source = namespace_of(x), unpacked(format.layout.scheme)
-    dtype, at_once = dtype_name(x.dtype, xp), prod(x.shape) if adapter_of(x).fuses else _ENCODED_AT_ONCE
+    dtype = dtype_name(x.dtype, xp)
 
     def definition(x: Array) -> tuple[QuantizedArray, Array]:
         stored = xp.matrix_transpose(x) if transposed else x
         shape = tuple(stored.shape)
-        count, step = prod(shape[:-1]), max(1, at_once // max(1, shape[-1]))
+        count = prod(shape[:-1])
+        step = at_once(x, count, _ENCODED_AT_ONCE, shape[-1])
         rows = xp.reshape(stored, (count, shape[-1]))
         runs = [rows[start : min(start + step, count), :] for start in range(0, max(1, count), step)]
         *parts, within = zip(*(_encode(_groups(run, format), format) for run in runs), strict=True)
@@ -190,6 +193,7 @@ def _outside(groups: Array, format: Format) -> tuple[Array, float, Array]:
     return ~((groups >= low) & (groups <= high)), low, high
 
 
+@on_its_device
 @np.errstate(all="ignore")
 def _out_of_range(x: Array, format: Format, transposed: bool) -> ValueError:
     xp = namespace_of(x)

@@ -9,6 +9,7 @@ import arrayops as ao
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 UNUSUAL_MEMORY = ("transposed", "strided", "reversed", "offset", "unaligned", "read-only", "byte-swapped")
+_DLPACK_CPU = 1
 
 
 def host_dtype(name):
@@ -17,7 +18,7 @@ def host_dtype(name):
 
 def dtype_of(xp, name):
     """Skips the test if the library has no such dtype."""
-    if array_api_compat.is_numpy_namespace(xp):
+    if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp):
         return host_dtype(name)
     listed = name.endswith("float16") or name in xp.__array_namespace_info__().dtypes()
     if not (listed and hasattr(xp, name)):
@@ -41,12 +42,16 @@ def host(x):
     """The values of a dense or quantized array as float64."""
     x = ao.dequantize(x) if isinstance(x, ao.QuantizedArray) else x
     if hasattr(x, "__array__") and isinstance(x.dtype, np.dtype):
-        return np.asarray(x).astype(np.float64)
+        return np.asarray(x.get() if array_api_compat.is_cupy_array(x) else x).astype(np.float64)
     if not isinstance(x, np.ndarray | np.generic):
         xp = array_api_compat.array_namespace(x)
         narrow = xp.isdtype(x.dtype, "real floating") and xp.finfo(x.dtype).bits < 32
         x = np.from_dlpack(xp.astype(x, xp.float32) if narrow else x, device="cpu")
     return np.array(x, np.float64)
+
+
+def on_accelerator(xp):
+    return xp.ones(1).__dlpack_device__()[0] != _DLPACK_CPU
 
 
 def numpy_only(xp, reason):

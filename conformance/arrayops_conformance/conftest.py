@@ -7,7 +7,8 @@ import array_api_compat
 import numpy as np
 import pytest
 
-from arrayops_conformance.modes import MODES
+from arrayops_conformance.arrays import on_accelerator
+from arrayops_conformance.modes import HIDING, MODES
 
 KNOWN = ["numpy", "array_api_strict", *(["jax.numpy", "jax.numpy:jit:x64"] if find_spec("jax") else [])]
 _STRIDE = 7  # It shares no factor with the number of dtypes, axes or formats.
@@ -46,8 +47,14 @@ def xp(request):
 
 @pytest.fixture
 def traced(request):
-    """Whether ops cannot see the values of their arrays."""
+    """Whether ops run inside a compiled function, and so cannot raise on account of any value."""
     return "jit" in request.node.callspec.params["xp"].split(":")
+
+
+@pytest.fixture
+def hidden(request, xp):
+    """Whether ops do not look at indices, as under a trace or on an accelerator."""
+    return on_accelerator(xp) or not HIDING.isdisjoint(request.node.callspec.params["xp"].split(":"))
 
 
 @pytest.fixture

@@ -39,3 +39,4 @@ def x64():
 
 
 MODES = {"jit": jit, "x64": x64}
+HIDING = {"jit"}  # The modes in which ops cannot see the values of their arrays.

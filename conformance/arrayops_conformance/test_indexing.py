@@ -69,16 +69,16 @@ def test_indices_in_unusual_memory(xp, rng, kind):
 
 @pytest.mark.parametrize("shape", [(2, 17, 33), (0, 17, 33), (2, 0, 33), (2, 17, 0)], ids=str)
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_take_out_of_range(xp, rng, traced, axis, shape):
+def test_take_out_of_range(xp, rng, hidden, axis, shape):
     q, values = weight(xp, rng, shape)
     for x in (q, ao.dequantize(q)):
         assert ao.take(x, array(xp, [], "int32"), axis=axis).shape == np.take(values, [], axis).shape
         for bad in (shape[axis], -shape[axis] - 1, 2**32, -(2**63)):
             indices = array(xp, [bad] * 70, "int64" if abs(bad) > 2**31 else "int32")
-            if traced and shape[axis]:
+            if hidden and shape[axis]:
                 assert np.isnan(host(ao.take(x, indices, axis=axis))).all()
                 continue
-            with pytest.raises(IndexError, match=f"{'' if traced else bad} is out of range"):
+            with pytest.raises(IndexError, match=f"{'' if hidden else bad} is out of range"):
                 ao.take(x, indices, axis=axis)
 
 

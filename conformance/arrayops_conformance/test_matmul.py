@@ -203,22 +203,22 @@ def test_routing_tokens_to_experts(xp, rng, tokens, dtype, precision):
 
 @pytest.mark.parametrize("bad", [3, -4, 2**32, -(2**63)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_index_out_of_range(xp, rng, traced, kind, bad):
+def test_index_out_of_range(xp, rng, hidden, kind, bad):
     (w, _), dtype = operand(xp, rng, (3, 33, 17), kind, inner=-2), "int64" if abs(bad) > 2**31 else "int32"
     for m in (0, 1, 50):
         x, indices = normal(xp, rng, (m, 33)), [array(xp, bad, dtype), array(xp, [0, bad, 1], dtype)]
-        for index in [bad] if traced else [bad, *indices]:
+        for index in [bad] if hidden else [bad, *indices]:
             with pytest.raises(IndexError, match=f"{bad} is out of range"):
                 ao.matmul(x, w, index=index)
-        if traced:
+        if hidden:
             alone, among = (np.isnan(host(ao.matmul(x, w, index=index))) for index in indices)
             assert alone.all()
             assert among.sum(axis=(1, 2)).tolist() == [0, m * 17, 0]
 
 
-def test_an_index_past_int64_does_not_wrap(xp, rng, traced):
+def test_an_index_past_int64_does_not_wrap(xp, rng, hidden):
     q, _ = weight(xp, rng, (3, 17, 32))
-    for index in (2**64, np.uint64(2**64 - 1), *([] if traced else [array(xp, [2**64 - 1], "uint64")])):
+    for index in (2**64, np.uint64(2**64 - 1), *([] if hidden else [array(xp, [2**64 - 1], "uint64")])):
         with pytest.raises(IndexError, match="out of range"):
             ao.matmul(normal(xp, rng, (1, 32)), q.mT, index=index)
 

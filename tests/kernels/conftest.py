@@ -10,8 +10,8 @@ def launched(monkeypatch):
     """The kinds of problem that kernels have run. The portable definitions would pass any other check."""
     kinds, bind = [], ADAPTER.bind
 
-    def recording(problem, program):
-        launch = bind(problem, program)
+    def recording(problem, *rest):
+        launch = bind(problem, *rest)
 
         def run(*inputs):
             kinds.append(type(problem).__name__)

@@ -84,7 +84,7 @@ def _compile(function: Callable[..., Any], constants: tuple[Hashable, ...]) -> A
 @cache
 def _sources(package: Path) -> str:
     """A digest of the code that a package's functions are generated from."""
-    core, kernels = Path(arrayops.extend.__file__).parent, Path(__file__).parent
+    core, kernels = Path(arrayops.extend.__file__).parent, Path(__file__).parents[1]
     digest = hashlib.sha256()
     for path in sorted({path for folder in (core, kernels, package) for path in folder.rglob("*.py")}):
         digest.update(path.read_bytes())

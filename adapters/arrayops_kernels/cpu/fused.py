@@ -4,13 +4,14 @@ from dataclasses import replace
 from math import prod
 
 from arrayops.extend import Fused, Kernel, View, itemsize
-from arrayops_kernels.cpu.axes import axes_table, merged_axes, take_lane_axis
+from arrayops_kernels.axes import merged_axes, take_lane_axis
+from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.fused_frame import Form, Operand, Plan, task
 from arrayops_kernels.cpu.grid import grid_program, threads_for
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import CACHE_LINE, ceil_div
-from arrayops_kernels.cpu.tracing import ELEMENT, Graph
+from arrayops_kernels.tracing import ELEMENT, Graph
 
 _EDGE = 128  # Columns in the widest unrolled step. Pieces start on multiples of it.
 _MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float64 totals fill half of L1.

@@ -42,7 +42,7 @@ from arrayops_kernels.cpu.staging import (
     store,
     when,
 )
-from arrayops_kernels.cpu.tracing import ELEMENT, ROW, UNIFORM, Graph, Node, evaluate, trace, walk
+from arrayops_kernels.tracing import ELEMENT, ROW, UNIFORM, Graph, Node, evaluate, trace, walk
 
 _UNROLL = 4  # Vectors in flight, which hide the latency of a long formula.
 _LONG_CHAIN = 20  # The cost from which a formula needs twice as many, if there are registers for them.

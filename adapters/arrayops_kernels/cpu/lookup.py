@@ -4,7 +4,8 @@ from math import prod
 from typing import NamedTuple
 
 from arrayops.extend import Kernel, Lookup, itemsize
-from arrayops_kernels.cpu.axes import axes_table, locate, merged_axes, take_lane_axis
+from arrayops_kernels.axes import merged_axes, take_lane_axis
+from arrayops_kernels.cpu.axes import axes_table, locate
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.grid import Grid, grid_program, items, threads_for
 from arrayops_kernels.cpu.program import Program, Tables, word

@@ -7,7 +7,8 @@ from arrayops.extend import CHUNK, TILE_ROWS, Kernel, Matmul, View, itemsize, ti
 from arrayops_kernels.cpu import matmul_frame as frame
 from arrayops_kernels.cpu.activations import prepare
 from arrayops_kernels.cpu.arithmetic import VALUES, whole
-from arrayops_kernels.cpu.axes import axes_of, axes_table
+from arrayops_kernels.axes import axes_of
+from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.blocking import (
     OWN_ROWS,
     Tiling,

@@ -11,7 +11,8 @@ from operator import or_
 from typing import NamedTuple
 
 from arrayops.extend import TILE_ROWS, Kernel, Layout, Leaf, Repack
-from arrayops_kernels.cpu.axes import axes_of, axes_table, locate
+from arrayops_kernels.axes import axes_of
+from arrayops_kernels.cpu.axes import axes_table, locate
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.grid import Grid, grid_program, items, threads_for
 from arrayops_kernels.cpu.isa import target

@@ -8,7 +8,7 @@ from typing import Any
 
 from arrayops.extend import Formula
 
-REDUCTIONS = ("sum", "mean", "max", "min", "peak")
+REDUCTIONS = ("sum", "mean", "max", "min", "peak", "exponentials")
 UNIFORM, ROW, ELEMENT = range(3)  # What a node's value changes with.
 
 
@@ -59,6 +59,21 @@ class _Tracer:
         return _traced(name)
 
 
+class _Merging(_Tracer):
+    """Sums exponentials in the pass that finds their peak, as `exponentials(x) = sum(exp(x - peak(x)))`."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__(dtype)
+        self.peak = cache(_traced("peak"))
+
+    def sum(self, term: Node) -> Node:
+        if term.name == "decay" and term.args[0].name == "sub":
+            x, shift = term.args[0].args
+            if shift.varies == ROW:
+                return _apply("exponentials", x) * _apply("decay", self.peak(x) - shift)
+        return _apply("sum", term)
+
+
 @dataclass(frozen=True)
 class Graph:
     """
@@ -88,10 +103,10 @@ def walk(roots: Iterable[Node], into: Callable[[Node], bool] = lambda _: True) -
 
 
 @cache
-def trace(formula: Formula, dtype: str, operands: tuple[int | None, ...]) -> Graph:
-    """`operands` says what each varies with, or that it is None."""
+def trace(formula: Formula, dtype: str, operands: tuple[int | None, ...], *, merging: bool = False) -> Graph:
+    """`operands` says what each varies with, or that it is None. `merging` saves a softmax one pass."""
     leaves = [None if varies is None else Node("operand", (i,), varies) for i, varies in enumerate(operands)]
-    results = formula.apply(_Tracer(dtype), *leaves)
+    results = formula.apply((_Merging if merging else _Tracer)(dtype), *leaves)
     results = results if isinstance(results, tuple) else (results,)
     nodes = list(walk(results))
     reductions = [node for node in nodes if node.name in REDUCTIONS]

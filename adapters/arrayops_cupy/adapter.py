@@ -1,0 +1,98 @@
+"""What the core needs to know about CuPy's arrays."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+
+from arrayops.extend import Adapter, Array, Call, Kernel, Problem, Shape
+from arrayops_cupy import graphs
+from arrayops_kernels.cuda import Card, Program, kernels_for
+from arrayops_kernels.cuda.driver import card_of
+from arrayops_kernels.cuda.program import VECTOR
+
+
+class CupyAdapter(Adapter[Callable[[Card], Program]]):
+    """Work goes to the arrays' device, on the stream that is current there, and nothing waits for it."""
+
+    piece = 64
+
+    def kernels(self, like: Array) -> Sequence[Kernel[Any, Callable[[Card], Program]]]:
+        return kernels_for(card_of(like.data.device_id))
+
+    def bind(self, problem: Problem, program: Callable[[Card], Program], like: Array) -> Call:
+        from arrayops_cupy.launcher import launcher  # It brings in the compilers.
+
+        return launcher(problem, program(card_of(like.data.device_id)), like.data.device_id)
+
+    @contextmanager
+    def beside(self, x: Array) -> Iterator[None]:
+        with x.device, graphs.keeping_allocations():
+            yield
+
+    @staticmethod
+    def splice(target: Array, source: Array, starts: Sequence[Any]) -> Array:
+        places = list(zip(starts, source.shape, target.shape, strict=True))
+        count = max((i + 1 for i, start in enumerate(starts) if isinstance(start, cupy.ndarray)), default=0)
+        runs = tuple(slice(start, start + n) for start, n, _ in places[count:])
+        if not count:
+            target[runs] = source
+            return target
+        # CuPy's indices wrap around, so a block that does not fit is written back as it was.
+        fits, rows = True, []
+        for start, n, size in places[:count]:
+            start = start.astype(np.int64) if isinstance(start, cupy.ndarray) else int(start)
+            fits = fits & (start >= 0) & (start <= size - n)
+            rows.append(start + cupy.arange(n))
+        key = (*cupy.ix_(*rows), *runs)
+        target[key] = cupy.where(fits, source, target[key])
+        return target
+
+    def signature(self, x: Array) -> Hashable:
+        data = x.data
+        return x.shape, x.dtype, x.strides, data.ptr % VECTOR, data.device_id
+
+    def strides(self, x: Array) -> Shape:
+        return tuple(x.strides)
+
+    def is_aligned(self, x: Array) -> bool:
+        return bool(x.data.ptr % VECTOR == 0)
+
+    def known(self, x: Array, *, wait: bool = False) -> Array | None:
+        with x.device:
+            return self.to_host(x) if wait and not graphs.capturing() else None
+
+    def place(self, x: Array) -> Hashable:
+        return str(x.device)
+
+    def constant(self, values: Any, xp: Any, like: Array) -> Array:
+        with like.device:
+            return graphs.uploaded(_native(np.asarray(values)))
+
+    def owns(self, device: Any) -> bool:
+        return isinstance(device, cupy.cuda.Device)
+
+    def to_host(self, x: Array) -> np.ndarray:
+        with x.device:
+            host: np.ndarray = x.get()
+        return host
+
+    def put(self, x: Array, xp: Any, device: Any) -> Array:
+        if device is None and isinstance(x, cupy.ndarray):
+            return x
+        with device if self.owns(device) else cupy.cuda.Device(device):
+            return graphs.uploaded(_native(x)) if isinstance(x, np.ndarray) else cupy.asarray(x)
+
+    def adopt(self, buffer: Array) -> Array:
+        *outer, (spans, between), (size, step) = zip(buffer.shape, buffer.strides, strict=True)
+        aligned = self.is_aligned(buffer) and all(n == 1 or stride % VECTOR == 0 for n, stride in outer)
+        if aligned and step == 1 and (spans == 1 or between == size):
+            return buffer
+        with self.beside(buffer):
+            return buffer.copy("C")
+
+
+def _native(x: np.ndarray) -> np.ndarray:
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
