@@ -159,7 +159,8 @@ def blank(x: Array, valid: Array, after: int, fill: int = 0) -> Array:
     xp = namespace_of(x)
     real = any(kind in dtype_name(x.dtype, xp) for kind in ("float", "complex"))
     valid = xp.reshape(valid, (*valid.shape, *[1] * after))
-    return xp.where(valid, x, xp.full_like(valid, xp.nan if real else fill, dtype=x.dtype))
+    chosen = xp.where(valid, x, xp.full_like(valid, xp.nan if real else fill, dtype=x.dtype))
+    return xp.astype(chosen, x.dtype, copy=False)  # CuPy's `where` widens bfloat16.
 
 
 def select_safely(x: Array, indices: Array, axis: int, fill: int = 0) -> Array:

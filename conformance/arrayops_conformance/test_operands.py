@@ -54,11 +54,8 @@ def test_two_frameworks_are_both_named(xp, rng, op):
 
 @pytest.fixture
 def second_device(xp):
-    others = [
-        device
-        for device in xp.__array_namespace_info__().devices()
-        if device not in (None, xp.ones(1).device)
-    ]
+    first = xp.ones(1).device
+    others = [device for device in xp.__array_namespace_info__().devices() if device is not None and device != first]
     if not others:
         pytest.skip(f"{xp.__name__} has one device")
     return others[0]
@@ -66,7 +63,7 @@ def second_device(xp):
 
 @pytest.mark.parametrize("op", [*PAIRED, "assign"])
 def test_two_devices_are_both_named(xp, rng, second_device, op):
-    q, _ = weight(xp, rng, (32, 32))
+    q = ao.to_device(weight(xp, rng, (32, 32))[0], xp.ones(1).device)  # JAX moves what was never placed.
     there = xp.ones((32, 32), dtype=xp.float32, device=second_device)
     for x, other in ((q, ao.quantize(there, "q4_0")), (ao.dequantize(q), there)):
         with pytest.raises(ValueError, match="to_device") as caught:

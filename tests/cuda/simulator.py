@@ -63,17 +63,20 @@ _INSTRUCTIONS = {
     "prmt.b32": _prmt,
     "fma.rn.f16x2": _fma(np.float16),
     "fma.rn.bf16x2": _fma(ml_dtypes.bfloat16),
+    "cvt.rn.f16x2": lambda x: np.repeat(x.astype(np.float16), 2, -1).view(np.int32),
+    "cvt.rn.bf16x2": lambda x: np.repeat(x.astype(ml_dtypes.bfloat16), 2, -1).view(np.int32),
     "griddepcontrol": lambda: np.zeros(1, np.int32),
-    "cp.async.bulk.prefetch": lambda address, size: np.zeros_like(size),
+    "wgmma.wait_group": lambda: np.zeros(1, np.int32),
 }
 
 
 def _teach_interpreter(stack):
-    """It lacks inline PTX, bfloat16, a fused `fma`, and one operator."""
+    """It lacks inline PTX, bfloat16 and a fused `fma`, and forgets that a comparison is boolean."""
     import triton.language as tl
     from triton.runtime import interpreter
 
     builder, np_dtype = interpreter.InterpreterBuilder, interpreter._get_np_dtype
+    plain_binary = builder.binary_op
 
     def inline_asm(self, text, constraints, values, types, pure, pack):
         (instruction,) = (f for name, f in _INSTRUCTIONS.items() if name in text)
@@ -91,13 +94,16 @@ def _teach_interpreter(stack):
         wide = total.data.dtype
         return interpreter.TensorHandle(real(a).astype(wide) @ real(b).astype(wide) + total.data, total.dtype.scalar)
 
+    def binary(self, a, b, op):
+        result = op(a.data, b.data)
+        return interpreter.TensorHandle(result, tl.int1) if result.dtype == bool else plain_binary(self, a, b, op)
+
     def fma(self, a, b, c):
         return interpreter.TensorHandle((a.data.astype(float) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
 
     patches = {"create_inline_asm": inline_asm, "cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot}
-    stack.enter_context(mock.patch.multiple(builder, create_fma=fma, **patches))
-    shifted = lambda self, other: tl.constexpr(other << self.value)  # noqa: E731
-    stack.enter_context(mock.patch.object(tl.constexpr, "__rlshift__", shifted, create=True))
+    stack.enter_context(mock.patch.multiple(builder, create_fma=fma, binary_op=binary, **patches))
+    stack.enter_context(mock.patch.object(interpreter, "_implicit_cvt", lambda x: x))  # Constants stay so.
     # It patches the language again for each call of a function from a kernel, which takes most of its time.
     stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
     stack.enter_context(
@@ -116,7 +122,7 @@ def _interpret(launch, programs, words):
             return getattr(type(tree), "_make", tuple)(map(argument, tree))
         ((_, leaf),) = leaves(tree)
         if isinstance(leaf, Fixed):
-            return tl.constexpr(leaf.value) if isinstance(leaf.value, int) else leaf.value
+            return leaf.value
         word, pointer = next(words), isinstance(leaf, Pointer)
         assert word % (leaf.multiple if isinstance(leaf, Integer) else 16 if pointer and leaf.aligned else 1) == 0
         kind = tl.str_to_ty("*" * pointer + type_name(leaf.dtype), None)
@@ -213,8 +219,9 @@ def _binder(machine, card):
             words = [x if v.number else x.ctypes.data for x, v in zip(inputs, problem.inputs, strict=True) if v]
             try:
                 launch(0, *words, *(block.ctypes.data for block in blocks))
-            except RuntimeError:
-                raise machine.errors.pop() from None
+            finally:
+                if machine.errors:
+                    raise machine.errors.pop()
             assert all(check() for check in checks)
             pairs = zip(problem.outputs, blocks, strict=False)
             results = [np.ndarray(v.shape, _dtype(v.dtype), block, 0, v.strides) for v, block in pairs]

@@ -9,22 +9,20 @@ from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.program import Card, ceil_div, power_of_two
 from arrayops_kernels.cuda.tiles import Tile
 
-FEW_ROWS = 32  # Up to here the exact product is also the fastest.
+FEW_ROWS = 16  # Up to here the exact product is also the fastest.
 TUNE: dict[str, Any] = {}
+
+RUN = 512  # Terms that one chain of float32 additions sums within the error bound.
+_LEAST_PART = 512  # Columns of K that are worth a program's partial sums.
+_MOST_PARTS = 16
+_SPARE_SHARED = 1 << 13  # Bytes for what Triton puts beside a step's operands.
 
 
 class Blocking(NamedTuple):
-    """
-    Attributes:
-        parts: Into which to split K.
-        stages: Steps whose loads are in flight at once.
-        ahead: Columns of the weight to fetch while the kernel before drains.
-    """
+    """A tile, and the parts into which to split K."""
 
     tile: Tile
     parts: int = 1
-    stages: int = 1
-    ahead: int = 0
 
 
 class Work(NamedTuple):
@@ -38,23 +36,46 @@ class Work(NamedTuple):
 
 
 def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
-    """For `by_groups`, with `x` of `dtype`."""
+    """For `by_groups`, with `x` of `dtype`. What counts is to have many loads in flight.
+
+    Many programs provide them if each keeps to few registers. Few programs need more warps and longer steps.
+    """
     if "exact" in TUNE:
         return TUNE["exact"]
     rows = max(8, min(32, power_of_two(work.rows)))
-    channels = 64 if work.programs(rows, 64) >= 2 * card.processors and rows > 8 else 32
-    warps = 8
-    return Blocking(Tile(rows, channels, coding.group * warps * (4 if rows <= 16 else 2), warps))
+    scarce = work.programs(rows, 32) < 2 * card.processors
+    plain = coding.bits <= 4 and len(coding.factors) == 1 and not coding.table  # It needs the fewest registers.
+    channels, warps = 16 if scarce and work.rows <= 2 else 32, 8 if scarce else 4
+    if rows == 32 or (rows == 16 and dtype == "float32"):
+        channels, steps, stages, registers = 32 if scarce else 64, 2, 1, None
+    elif rows == 16:
+        steps, stages, registers = (4, 1, 168) if plain and not scarce else (4, 2, 255)
+    elif scarce:
+        steps, stages, registers = 8, 1, 128 if channels == 16 else 255
+    else:
+        steps, stages, registers = 4, 2 if plain and dtype != "float32" else 1, 128
+    steps = min(steps, power_of_two(ceil_div(work.depth, coding.group * warps)))
+    return Blocking(Tile(rows, channels, coding.group * warps * steps, warps, stages=stages, registers=registers))
 
 
-def stepwise(work: Work, coding: Coding, dtype: str, precision: str, card: Card) -> Blocking:
-    """For `by_values` and `by_columns`, with operands of `dtype`."""
+def stepwise(work: Work, coding: Coding, dtype: str, widest: int, card: Card) -> Blocking:
+    """For `by_values` and `by_columns`. Operands of up to `widest` bytes meet as `dtype`."""
     if "stepwise" in TUNE:
         return TUNE["stepwise"]
-    wide = itemsize(dtype) > 2
-    rows = max(16, min(64 if wide else 128, power_of_two(work.rows)))
-    channels = 64 if wide or work.channels <= 64 else 128
-    depth = 32 if wide else 128 if coding.bits and card.shared > 160_000 else 64
-    parts = max(1, min(16, card.processors // work.programs(rows, channels), work.depth // 512))
-    warps = 8 if channels == 128 and rows >= 64 else 4
-    return Blocking(Tile(rows, channels, depth, warps, operands=getattr(tl, dtype), precision=precision), parts, 3)
+    hopper, wide = card.architecture == 90, max(widest, itemsize(dtype)) > 2
+    rows = max(16, min(256 if hopper and not wide else 128, power_of_two(work.rows)))
+    if rows == 256 and work.programs(256, 128) < card.processors * 3 // 4:
+        rows = 128
+    channels = 128 if work.programs(rows, 128) >= card.processors * (3 if rows <= 64 else 1) // 4 else 64
+    warps, depth = 8 if channels == 128 and rows > 64 else 4, 32 if wide else 128 if coding.bits else 64
+    if coding.bits and hopper and rows <= 64 and channels == 128 and not wide:
+        depth = 256
+    step = rows * max(widest, itemsize(dtype)) + channels * ((coding.bits + 1) / 8 if coding.bits else widest)
+    stages = 5 if rows <= 64 and depth <= 128 else 3 if coding.bits or wide else 4
+    while stages * depth * step > card.shared - _SPARE_SHARED * (not hopper):
+        stages, depth = (stages - 1, depth) if stages > 3 or depth == 32 else (stages, depth // 2)
+    wanted = card.processors * (2 if channels == 64 and rows <= 64 else 1) // work.programs(rows, channels)
+    parts = max(1, min(wanted, _MOST_PARTS, work.depth // _LEAST_PART))
+    if dtype == "float32":  # Triton adds each step's sum to the total in plain float32.
+        parts = max(parts, ceil_div(work.depth, depth * RUN))
+    return Blocking(Tile(rows, channels, depth, warps, operands=getattr(tl, dtype), stages=stages), parts)

@@ -13,6 +13,8 @@ from triton.compiler import ASTSource
 
 from arrayops_kernels.cuda.program import VECTOR, Fixed, Integer, Launch, Pointer, leaves
 
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+
 _WARP = 32
 _compiled: dict[Any, "Binary"] = {}
 _lock = threading.Lock()
@@ -51,14 +53,14 @@ def compiled(launch: Launch, architecture: int) -> Binary:
         elif isinstance(leaf, Pointer) and leaf.aligned:
             multiples[path] = VECTOR
     signature = _signature(arguments)
-    key = function, signature, (*constants.items(),), (*multiples.items(),), launch.warps, launch.stages
+    key = function, signature, (*constants.items(),), (*multiples.items(),), launch.warps, launch.registers
     with _lock:
         if (key, architecture) not in _compiled:
             hints = {path: [["tt.divisibility", n]] for path, n in multiples.items()}
             kernel = triton.compile(
                 ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), constants, hints),
                 target=GPUTarget("cuda", architecture, _WARP),
-                options={"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True},
+                options={"num_warps": launch.warps, "num_stages": 1, "maxnreg": launch.registers, "enable_fp_fusion": True},
             )
             meta = kernel.metadata
             assert not (meta.global_scratch_size or meta.profile_scratch_size)

@@ -24,12 +24,12 @@ from arrayops_kernels.cuda.program import (
     strides,
 )
 
-_TILE_BYTES = 1 << 13  # Of the widest array: four loads for each thread of four warps.
-_THREAD_BYTES = 64
+_TILE_BYTES = 1 << 13  # Of the widest array: two loads for each thread of eight warps.
+_THREAD_BYTES = 32
 _REGISTER_BYTES = 1 << 17  # Of accumulators: half of a multiprocessor's registers.
 _LINE = 128  # Bytes that a warp should find side by side.
 _LEAST_COLUMNS = 4
-_WAVE = 8  # Programs of four warps for each multiprocessor, which keep memory busy.
+_WAVE = 8  # Programs for each multiprocessor, which keep memory busy.
 _MOST_PARTIALS = 1 << 12  # That one program reads.
 _LONE_BYTES = 1 << 15  # What one multiprocessor reads in the time that a second launch takes.
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from arrayops.extend import TILE_ROWS, Matmul, View, itemsize
 from arrayops_kernels.axes import Axis, merged_axes
-from arrayops_kernels.cuda import blocking, matmul_frame, tiles
+from arrayops_kernels.cuda import blocking, lanes, matmul_frame, tiles
 from arrayops_kernels.cuda.blocking import Blocking, Work
 from arrayops_kernels.cuda.coding import coding_of
+from arrayops_kernels.cuda.compiler import TRITON
 from arrayops_kernels.cuda.decode import add_decoding, refuse_layout
 from arrayops_kernels.cuda.formulas import written_activation
 from arrayops_kernels.cuda.fused import add_copy
@@ -34,10 +35,10 @@ from arrayops_kernels.cuda.tiles import Dense, Tile
 
 _NARROW = ("float16", "bfloat16")
 _REAL = (*_NARROW, "float32")
-_RUN = 512  # Columns that one chain of float32 additions sums within the error bound.
 _BLAS_WORK = 1 << 22  # Multiplications below which cuBLAS costs the host more than it saves.
 _DECODED_ROWS = 1024  # From here, decoding a weight for cuBLAS costs less than its faster product saves.
 _SLAB = 1 << 27  # Bytes that are decoded at a time.
+_ROUNDED_SIDE = 256  # Rows and channels from which operands are read often enough to round them first.
 _ROUTED_AT_ONCE = 2048
 _X, _OUT, _BIAS, _INDEX, _WEIGHT = range(5)  # The order of an axis's strides.
 TUNE: dict[str, Any] = {}
@@ -96,15 +97,11 @@ class _Planner:
     def plan(self) -> None:
         p, coding = self.problem, self.coding
         if coding.bits and not p.flipped:
-            risky = self.dtype == "float16" and p.precision != "float16"
-            if self.dtype == "float32" or self.work.rows <= TUNE.get("few", blocking.FEW_ROWS) or (risky and self.routed):
-                self._multiply(tiles.by_groups, blocking.exact(self.work, coding, self.x.dtype, self.card))
-                return
-            self._tidy_x()
-            if not (self.work.rows >= TUNE.get("decoded", _DECODED_ROWS) and self._by_slabs()):
+            if self.dtype == "float32" or self.work.rows <= TUNE.get("few", blocking.FEW_ROWS):
+                self._multiply(lanes.by_groups, blocking.exact(self.work, coding, self.x.dtype, self.card))
+            elif not (self.work.rows >= TUNE.get("decoded", _DECODED_ROWS) and self._by_slabs()):
+                self._tidy_x()
                 self._stepwise(tiles.by_values)
-            if risky and not TUNE.get("reckless"):
-                self._mend()
         elif coding.bits:
             self._stepwise(tiles.by_columns)
         else:
@@ -112,7 +109,7 @@ class _Planner:
 
     def _dense(self) -> None:
         work, view = self.work, self.views[0]
-        if min(work.rows, work.channels) > 8 * blocking.FEW_ROWS and self.dtype in _NARROW:
+        if min(work.rows, work.channels) > _ROUNDED_SIDE and self.dtype in _NARROW:
             self._tidy_x()
             if not self.problem.layout and view.dtype != self.dtype and view.shape[0] == 1:
                 turned = abs(view.strides[-2]) < abs(view.strides[-1])
@@ -129,11 +126,15 @@ class _Planner:
             self._sort_axes()
 
     def _stepwise(self, multiply: Any) -> None:
-        dtype, precision, p = self.dtype, TUNE.get("precision", "ieee"), self.problem
-        if p.flipped and self.coding.bits and dtype == "float16" and p.precision != "float16":
+        dtype, precision, p = self.dtype, TUNE.get("precision", "bf16x6"), self.problem
+        if p.flipped and self.coding.bits and dtype == "float16":
             dtype, precision = "float32", "tf32"  # It has float16's digits, and any weight is within its range.
-        exact = p.out.dtype == "float32" and p.precision == "full" and self.depth > _RUN
-        self._multiply(multiply, blocking.stepwise(self.work, self.coding, dtype, precision, self.card), exact)
+        exact = p.out.dtype == "float32" and p.precision == "full" and self.depth > blocking.RUN and dtype != "float32"
+        widest = max(itemsize(self.x.dtype), 0 if self.coding.bits else itemsize(self.buffers[0].dtype))
+        plan = blocking.stepwise(self.work, self.coding, dtype, widest, self.card)
+        untouched = not self.coding.bits and self.buffers[0].dtype == dtype != "float32" and not p.layout
+        drains = TRITON < (3, 9) and self.card.architecture == 90 and not untouched
+        self._multiply(multiply, plan._replace(tile=plan.tile._replace(drains=drains, precision=precision)), exact)
 
     # Triton
 
@@ -162,6 +163,7 @@ class _Planner:
         p, depth = self.problem, size(self.depth, VECTOR // 2)
         return Product(
             x=self._operand(self.x, _X, self.x_view.strides[-1]),
+            careful=Tile(0, 0, 0, 0),
             stack=self._stack(self.buffers, self.views, self.channels),
             out=self._operand(self.out, _OUT, p.out.strides[-1]),
             scale=self.scale,
@@ -181,18 +183,14 @@ class _Planner:
         return self.problem.activation and written_activation(self.problem.activation, self.problem.out.dtype)
 
     def _launch(self, product: Product, plan: Blocking, multiply: Any, activation: Any, parts: int = 1) -> None:
-        tile, coding, ahead = plan.tile, self.coding, ()
+        tile, coding = plan.tile, self.coding
         tasks = prod(axis.extent for axis in self.matrices) * ceil_div(product.places.value, tile.rows)
-        if plan.ahead and self.card.overlaps and not isinstance(self.index, Pointer):
-            spans = min(self.views[0].shape[-2], plan.ahead // (coding.group * coding.groups))
-            ahead = tuple(size(spans * view.shape[-1]) for view in self.views)
         self.program.launch(
             matmul_frame.product,
             tasks * ceil_div(self.channels, tile.channels) * parts,
             tile.warps,
-            plan.stages,
+            tile.registers,
             p=product,
-            ahead=ahead,
             T=tile,
             C=coding_of(None) if multiply is tiles.by_parts else coding._replace(ragged=tile.ragged or self.problem.flipped),
             MULTIPLY=multiply,
@@ -201,7 +199,9 @@ class _Planner:
 
     def _multiply(self, multiply: Any, plan: Blocking, in_runs: bool = False) -> None:
         tile = plan.tile._replace(ragged=self.depth % plan.tile.depth > 0)
-        plan, product = plan._replace(tile=tile), self._product(tile)._replace(run=_RUN if in_runs else None)
+        plan, product = plan._replace(tile=tile), self._product(tile)._replace(run=blocking.RUN if in_runs else None)
+        if multiply is tiles.by_values and self.coding.bits and self.dtype == "float16" and not TUNE.get("reckless"):
+            product = product._replace(careful=self._careful(tile))
         if self.routed:
             product = self._route(product, tile)
         part = ceil_div(self.depth, plan.parts * tile.depth) * tile.depth
@@ -209,18 +209,23 @@ class _Planner:
             self._launch(product, plan, multiply, self._activation())
             return
         parts, wide = ceil_div(self.depth, part), "int32" if self.dtype == "int8" else "float32"
-        sums = self._partial_sums(parts, wide)
+        sums = self._scratch(parts * self.channels, wide)
         bare = product._replace(out=sums, scale=None, bias=Operand(), parts=size(parts), part=size(part, tile.depth))
         self._launch(bare, plan, multiply, None, parts)
         tile = Tile(rows=TUNE.get("sumrows", 2), channels=256, depth=power_of_two(parts), warps=4)
         nothing = Dense(sums.pointer, 0, 1, 0, 1, product.channels)
         stack = Stack(nothing, ((0, (0,) * len(sums.matrices)),), Operand(), None)
-        adding = product._replace(x=sums, stack=stack, depth=size(parts), part=size(parts), run=None)
+        adding = product._replace(x=sums, careful=Tile(0, 0, 0, 0), stack=stack, depth=size(parts), part=size(parts), run=None)
         self._launch(adding, Blocking(tile), tiles.by_parts, self._activation())
 
-    def _partial_sums(self, parts: int, dtype: str) -> Operand:
+    def _careful(self, tile: Tile) -> Tile:
+        """Its steps divide the tile's, so that both split K at the same places."""
+        return Tile(8, 32, tile.warps * self.coding.group, tile.warps, ragged=tile.ragged)
+
+    def _scratch(self, length: int, dtype: str) -> Operand:
+        """`length` elements for each row."""
         axes = [*self.matrices, *self.rows]
-        view = View.contiguous((*(axis.extent for axis in axes), parts * self.channels), dtype)
+        view = View.contiguous((*(axis.extent for axis in axes), length), dtype)
         own = [Axis(axis.extent, (step,)) for axis, step in zip(axes, view.strides, strict=False)]
         pointer, count = self.program.reserve(prod(view.shape), dtype), len(self.matrices)
         return Operand(pointer, strides(own[:count], 0, dtype), strides(own[count:], 0, dtype), 1)
@@ -234,14 +239,14 @@ class _Planner:
         return product
 
     def _mend(self) -> None:
-        tile = Tile(rows=8, channels=32, depth=4 * self.coding.group, warps=4)
+        tile = Tile(rows=8, channels=32, depth=8 * self.coding.group, warps=8)
         self.program.launch(
             matmul_frame.mend,
             self.work.programs(self.work.rows, tile.channels),
-            p=self._product(tile),
+            tile.warps,
+            p=self._product(tile)._replace(careful=tile),
             T=tile,
             C=self.coding,
-            MULTIPLY=tiles.by_groups,
             ACTIVATION=self._activation(),
         )
 
@@ -263,7 +268,7 @@ class _Planner:
         p, rows = self.problem, self.work.rows
         if p.scale or p.bias or p.activation or self.routed or max(len(self.matrices), len(self.rows)) > 1:
             return None
-        exact = p.out.dtype == "float32" and p.precision == "full" and self.depth > _RUN and not TUNE.get("sgemm")
+        exact = p.out.dtype == "float32" and p.precision == "full" and self.depth > blocking.RUN and not TUNE.get("sgemm")
         if exact or self.x.dtype != self.dtype or p.out.dtype not in (self.dtype, "float32") or self.work.matrices >= 1 << 16:
             return None
         down = self.rows[0].strides if self.rows else (0, 0)
@@ -282,8 +287,11 @@ class _Planner:
         return bool(weight)
 
     def _by_slabs(self) -> bool:
-        ends, layout = self._ends(), self.problem.layout
-        if not ends or self.matrices:
+        p, layout = self.problem, self.problem.layout
+        if p.scale or p.bias or p.activation or self.matrices or self.routed or len(self.rows) > 1:
+            return False
+        self._tidy_x()
+        if not (ends := self._ends()):
             return False
         assert layout
         (x, out), pitch = ends, self.depth + -self.depth % VECTOR
@@ -300,6 +308,8 @@ class _Planner:
             part = out._replace(pointer=out.pointer.advanced(top * self.problem.out.strides[-1]))
             shape = self.work._replace(channels=count)
             self.program.steps.append(Gemm(x, Matrices(slab, 0, pitch, True), part, shape, workspace))
+        if self.dtype == "float16" and p.precision != "float16" and not TUNE.get("reckless"):
+            self._mend()
         return True
 
 

@@ -8,14 +8,15 @@ from triton.language import constexpr, tensor
 
 from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.common import chosen, locate, value_of, wait_for_turn
+from arrayops_kernels.cuda.lanes import by_groups
 from arrayops_kernels.cuda.stacks import Operand, Stack, matrix_of
 from arrayops_kernels.cuda.tiles import Rows, Tile, numbered
-from arrayops_kernels.cuda.weights import TILE, Weight, factors
+from arrayops_kernels.cuda.weights import Weight, factors, load_factors, vanishing
 
 _BAND = constexpr(8)  # Blocks of rows that go through the channels together, so that L2 holds both operands.
 _LARGEST_HALF = constexpr(65504.0)
-_LEAST_SCALE = constexpr(2.0**-12)  # Of a row's largest, so that float16 loses nothing of the others.
-_CHECKED = constexpr(64)  # Groups at a time.
+_INFINITY = constexpr(float("inf"))
+_CHECKED = constexpr(128)  # Groups at a time.
 
 
 class Product(NamedTuple):
@@ -26,6 +27,7 @@ class Product(NamedTuple):
         places: The number of rows, or the length of `routes`.
         parts: The programs that share K. Each takes `part` columns, and its sums lie `channels` further on.
         run: Columns after which the sums start afresh, to keep their rounding small, or None.
+        careful: If it has rows, the tile with which to compute again what float16 may have spoilt.
     """
 
     x: Operand
@@ -42,6 +44,7 @@ class Product(NamedTuple):
     parts: Any
     part: Any
     run: Any
+    careful: Tile
 
 
 @triton.jit
@@ -51,10 +54,10 @@ def _offsets(p: Product, operand: Operand, matrix: tensor, rows: tensor, channel
 
 
 @triton.jit
-def _tile(
-    p: Product, weight: tl.tuple, valid: tensor, matrix: tensor, first: tensor, left: tensor, part: tensor,
-    T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: constexpr,
-) -> None:
+def _sums(
+    p: Product, weight: tl.tuple, matrix: tensor, first: tensor, left: tensor, part: tensor,
+    T: Tile, C: Coding, MULTIPLY: constexpr,
+) -> tensor:
     x = p.x.pointer + locate(matrix, p.matrix_extents, p.x.matrices)
     rows, start = Rows(x, p.row_extents, p.x.rows, p.x.step, p.routes, first, p.places), part * p.part
     stop = tl.minimum(start + p.part, p.depth)
@@ -64,8 +67,14 @@ def _tile(
         y = tl.zeros((T.channels, T.rows), tl.float32)
         for k in range(start, stop, p.run):
             y += MULTIPLY(rows, weight, left, k, tl.minimum(k + p.run, stop), T, C)
+    return y
 
-    numbers, there = numbered(rows, tl.arange(0, T.rows)[None, :])
+
+@triton.jit
+def _finish(
+    p: Product, y: tensor, valid: tensor, matrix: tensor, first: tensor, left: tensor, part: tensor, T: Tile, ACTIVATION: constexpr
+) -> None:
+    numbers, there = numbered(p.routes, first + tl.arange(0, T.rows)[None, :], p.places)
     channels = left + tl.arange(0, T.channels)[:, None]
     if p.scale is not None:
         y *= value_of(p.scale, 0, True).to(y.dtype)
@@ -81,23 +90,34 @@ def _tile(
 
 
 @triton.jit
-def _fetch(pointer: tensor, stride: tensor, tiles: tensor, last: tensor, size: tensor) -> None:
-    """Start to bring the first bytes of some tiles' rows into L2."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [(pointer + tiles.to(tl.int64) * stride).to(tl.int64), tl.where(tiles <= last, size, 0)],
-        tl.int32,
-        False,
-        1,
-    )
+def _redo(
+    p: Product, weight: Weight, valid: tensor, matrix: tensor, top: tensor, bottom: tensor, left: tensor, right: tensor, part: tensor,
+    C: Coding, ACTIVATION: constexpr,
+) -> None:
+    """A block of the result, in exact arithmetic."""
+    for channel in range(left, tl.minimum(right, p.channels), p.careful.channels):
+        for row in range(top, tl.minimum(bottom, p.places), p.careful.rows):
+            y = _sums(p, weight, matrix, row, channel, part, p.careful, C, by_groups)
+            _finish(p, y, valid, matrix, row, channel, part, p.careful, ACTIVATION)
+
+
+@triton.jit
+def _task(
+    p: Product, to_index: tensor, matrix: tensor, first: tensor, left: tensor, part: tensor,
+    T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: constexpr,
+) -> None:
+    weight, valid = matrix_of(p.stack, p.matrix_extents, matrix, to_index, C)
+    y = _sums(p, weight, matrix, first, left, part, T, C, MULTIPLY)
+    if p.careful.rows > 0 and tl.max(~(tl.abs(y) < _INFINITY)) != 0:
+        _redo(p, weight, valid, matrix, first, first + T.rows, left, left + T.channels, part, C, ACTIVATION)
+    else:
+        _finish(p, y, valid, matrix, first, left, part, T, ACTIVATION)
 
 
 @triton.jit
 def product(
-    p: Product, ahead: tl.tuple, T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: constexpr, OVERLAPS: constexpr
+    p: Product, T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: constexpr, OVERLAPS: constexpr
 ) -> None:
-    """`ahead` has the bytes of codes and of scales to fetch for each tile while the last kernel drains."""
     row_blocks, channel_blocks = tl.cdiv(p.places, T.rows), tl.cdiv(p.channels, T.channels)
     task = tl.program_id(0)
     part, task = task % p.parts, task // p.parts
@@ -105,41 +125,32 @@ def product(
     top, task = task // (_BAND * channel_blocks) * _BAND, task % (_BAND * channel_blocks)
     height = tl.minimum(row_blocks - top, _BAND)
     first, left = (top + task % height) * T.rows, task // height * T.channels
-    if len(ahead) > 0:
-        early, _ = matrix_of(p.stack, p.matrix_extents, matrix, 0, C)
-        threads = tl.arange(0, 32 * T.warps)
-        last = tl.minimum(early.last_tile, (left + T.channels) // TILE - 1)
-        _fetch(early.codes, early.codes_stride, left // TILE + threads, last, ahead[0])
-        _fetch(early.scales, early.scales_stride, left // TILE + threads, last, ahead[1])
     wait_for_turn(OVERLAPS)
-    offset = 0
-    if p.routes is not None:
+    if p.routes is None:
+        _task(p, 0, matrix, first, left, part, T, C, MULTIPLY, ACTIVATION)
+    else:
         leader = tl.load(p.routes + first)
-        if leader < 0:
-            return
-        offset = locate(leader, p.row_extents, p.stack.index.rows)
-    weight, valid = matrix_of(p.stack, p.matrix_extents, matrix, offset, C)
-    _tile(p, weight, valid, matrix, first, left, part, T, C, MULTIPLY, ACTIVATION)
+        if leader >= 0:
+            to_index = locate(leader, p.row_extents, p.stack.index.rows)
+            _task(p, to_index, matrix, first, left, part, T, C, MULTIPLY, ACTIVATION)
 
 
 @triton.jit
 def _outside_float16(weight: Weight, left: tensor, T: Tile, C: Coding) -> tensor:
-    channels = left + tl.arange(0, T.channels)[:, None]
-    largest = tl.zeros((T.channels, _CHECKED), tl.float32)
+    channels = left + tl.arange(0, T.channels)[None, :]
+    outside = tl.zeros((_CHECKED, T.channels), tl.int1)
     for first in range(0, weight.groups, _CHECKED):
-        groups = first + tl.arange(0, _CHECKED)[None, :]
-        scales, offsets = factors(weight, channels, groups, groups, C)
-        largest = tl.maximum(largest, tl.abs(scales) * C.peak + tl.abs(offsets))
-    by_channel = tl.max(largest, 1)
-    outside = by_channel > _LARGEST_HALF
-    if C.scales.kind == "exponent":  # Other scales are whole multiples of float16's smallest step.
-        outside |= by_channel < _LEAST_SCALE * C.peak
+        groups = first + tl.arange(0, _CHECKED)[:, None]
+        scales, offsets = factors(load_factors(weight, channels, groups, groups, C), groups, C)
+        outside |= tl.abs(scales) * C.peak + tl.abs(offsets) > _LARGEST_HALF
+        if C.exponents:
+            outside |= vanishing(scales)
     return tl.max(outside) != 0
 
 
 @triton.jit
-def mend(p: Product, T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: constexpr, OVERLAPS: constexpr) -> None:
-    """After a product in float16: compute again any channels whose weights are outside its range.
+def mend(p: Product, T: Tile, C: Coding, ACTIVATION: constexpr, OVERLAPS: constexpr) -> None:
+    """After cuBLAS's product in float16: compute again any channels whose weights are outside its range.
 
     It looks at the scales while that product runs, which has waited for whatever wrote them.
     """
@@ -149,8 +160,7 @@ def mend(p: Product, T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: conste
     outside = _outside_float16(weight, left, T, C)
     wait_for_turn(OVERLAPS)
     if outside:
-        for block in range(tl.cdiv(p.places, T.rows)):
-            _tile(p, weight, valid, matrix, block * T.rows, left, left * 0, T, C, MULTIPLY, ACTIVATION)
+        _redo(p, weight, valid, matrix, left * 0, p.places, left, left + T.channels, left * 0, C, ACTIVATION)
 
 
 @triton.jit

@@ -112,7 +112,7 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     warps: int = 4
-    stages: int = 1
+    registers: int | None = None
 
     @property
     def ordered(self) -> tuple[Any, ...]:
@@ -169,9 +169,9 @@ class Program:
         self.scratch += length + -length % _SCRATCH_ALIGNMENT
         return Pointer(len(self.views), dtype, offset=offset)
 
-    def launch(self, function: Any, programs: int, warps: int = 4, stages: int = 1, **arguments: Any) -> None:
+    def launch(self, function: Any, programs: int, warps: int = 4, registers: int | None = None, **arguments: Any) -> None:
         arguments["OVERLAPS"] = self.card.overlaps
-        self.steps.append(Launch(function, programs, arguments, warps, stages))
+        self.steps.append(Launch(function, programs, arguments, warps, registers))
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -97,31 +97,56 @@ def _as_floats(bytes: tensor, selector: tensor, ZERO: constexpr, WIDE: constexpr
 
 
 @triton.jit
-def levels(
-    weight: Weight,
-    rows: tensor,
-    groups: tensor,
-    pairs: tensor,
-    COUNT: constexpr,
-    ZERO: constexpr,
-    DTYPE: constexpr,
-    C: Coding,
-) -> tensor:
-    """`(*shape, COUNT)`: the codes less `ZERO` of `COUNT` pairs, from number `pairs` of `groups` on.
+def _in_place(words: tensor, shift: tensor, second: tensor, ZERO: constexpr, C: Coding) -> tensor:
+    """`_as_floats` for codes that lie `shift` bits up in their bytes. float16 has room to leave them there."""
+    both = _pick(words, 0x64, second * 0x0202 + 0x4140) & (((1 << C.bits) - 1 << shift) * 0x10001 | 0x64006400)
+    start = -(1024 >> shift) - ZERO
+    return _fma(both, (15 - shift << 10) * 0x10001, _twice(start.to(tl.float32), tl.float16), tl.float16)
+
+
+@triton.jit
+def _in_chunk(groups: tensor, pairs: tensor, C: Coding) -> tensor:
+    if C.group < 2 * PAIRS:
+        pairs += (groups & 1) * (C.group // 2)
+    return pairs
+
+
+@triton.jit
+def load_codes(weight: Weight, rows: tensor, groups: tensor, pairs: tensor, COUNT: constexpr, C: Coding) -> tl.tuple:
+    """Each plane's words, on a new last axis, for `COUNT` pairs from number `pairs` of `groups` on.
 
     The pairs start on a multiple of `COUNT` and lie in one chunk. Groups past the row's end have codes of 0.
     """
-    per_chunk: constexpr = 2 * PAIRS // C.group
-    pairs += groups % per_chunk * (C.group // 2) if per_chunk > 1 else 0
     chunks = weight.codes + _row_offsets(rows, weight.codes_stride, weight.last_tile)
-    chunks += groups // per_chunk * (C.bits * TILE)
-    pair = tl.expand_dims(pairs, -1) + tl.arange(0, COUNT)
-    quad, second = pair >> 1, pair & 1
+    chunks += groups // (2 * PAIRS // C.group) * (C.bits * TILE)
+    planes = ()
     for i in tl.static_range(len(C.planes)):
-        first = chunks + (C.planes[i].word + pairs * C.planes[i].width // PAIRS) * TILE
+        first = chunks + (C.planes[i].word + _in_chunk(groups, pairs, C) * C.planes[i].width // PAIRS) * TILE
         places = tl.arange(0, (COUNT * C.planes[i].width + PAIRS - 1) // PAIRS) * TILE
-        words = _load(weight, tl.expand_dims(first, -1) + places, tl.expand_dims(groups, -1), C)
-        words = _repeated(words, COUNT // words.shape[-1])
+        planes += (_load(weight, tl.expand_dims(first, -1) + places, tl.expand_dims(groups, -1), C),)
+    return planes
+
+
+@triton.jit
+def levels(
+    planes: tl.tuple, groups: tensor, pairs: tensor, COUNT: constexpr, ZERO: constexpr, DTYPE: constexpr, C: Coding
+) -> tensor:
+    """The codes that `load_codes` gave, less `ZERO`, with the `COUNT` pairs on the last axis."""
+    pair = tl.expand_dims(_in_chunk(groups, pairs, C), -1) + tl.arange(0, COUNT)
+    quad, second = pair >> 1, pair & 1
+    if DTYPE.is_fp16() and len(C.planes) == 1 and C.bits < 8 and len(C.table) == 0:
+        found = _in_place(_repeated(planes[0], COUNT // planes[0].shape[-1]), quad * C.bits % 8, second, ZERO, C)
+    else:
+        bytes, selector = _as_bytes(planes, quad, second, COUNT, C)
+        found = _as_floats(bytes, selector, ZERO, C.bits == 8 or len(C.table) > 0, DTYPE)
+    return found
+
+
+@triton.jit
+def _as_bytes(planes: tl.tuple, quad: tensor, second: tensor, COUNT: constexpr, C: Coding) -> tl.tuple:
+    """Words with a byte for each code or its entry in the table, and the selectors of each pair's two."""
+    for i in tl.static_range(len(C.planes)):
+        words = _repeated(planes[i], COUNT // planes[i].shape[-1])
         if len(C.table) > 0:  # Half a word is two columns of each of two quads.
             bytes = _looked_up(words >> 16 * second, C)
             selector = (quad & 1) * 0x0101 + 0x4240
@@ -130,73 +155,98 @@ def levels(
                 words = words >> quad * C.planes[i].width % 8 & (0x01010101 << C.planes[i].width) - 0x01010101
             bytes = words if i == 0 else bytes | words << C.planes[i].low
             selector = second * 0x0202 + 0x4140
-    return _as_floats(bytes, selector, ZERO, C.bits == 8 or len(C.table) > 0, DTYPE)
+    return bytes, selector
 
 
 @triton.jit
-def _field(weight: Weight, records: tensor, spans: tensor, groups: tensor, F: Factor, C: Coding) -> tl.tuple:
-    """The units that hold a field's elements, and the bit of each at which its element starts."""
-    position = groups % C.groups * F.step + F.first % C.unit
-    unit = spans // C.groups * C.units + position // C.unit + F.first // C.unit
-    return _load(weight, records + unit * TILE, spans, C), position % C.unit
+def _position(groups: tensor, F: Factor, C: Coding) -> tensor:
+    """In bits, from the start of the field's first unit."""
+    return (groups & C.groups - 1) * F.step + F.first % C.unit
 
 
 @triton.jit
-def _factor(
-    weight: Weight, records: tensor, spans: tensor, groups: tensor, F: Factor, BLOCK: Factor, C: Coding
-) -> tensor:
-    stored, shift = _field(weight, records, spans if C.groups > 1 else groups, groups, F, C)
-    if F.kind == "float":
-        value = stored.to(tl.float16, bitcast=True).to(tl.float32)
-    elif F.kind == "exponent":  # 2 ** (n - 128), of which the lowest two are subnormal.
-        stored = stored.to(tl.int32)
-        value = tl.where(stored < 2, 0x00200000 << stored % 2, stored - 1 << 23).to(tl.float32, bitcast=True)
-    else:  # A byte in the mantissa of 2 ** 15 converts faster than by instruction. Nothing rounds.
-        block = _field(weight, records, spans, spans, BLOCK, C)[0].to(tl.float16, bitcast=True).to(tl.float32)
-        stored = stored.to(tl.int32)
-        if F.bits <= 4:  # A wider one has a byte to itself.
+def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C: Coding) -> tl.tuple:
+    """For each of `C.factors`, the units that hold it. `spans` has any group of the same span as each of `groups`."""
+    records = weight.scales + _row_offsets(rows, weight.scales_stride, weight.last_tile)
+    if C.groups == 1:
+        spans = groups
+    units = ()
+    for i in tl.static_range(len(C.factors)):
+        unit = spans // C.groups * C.units + C.factors[i].first // C.unit
+        if C.factors[i].step > 0:
+            unit += _position(groups, C.factors[i], C) // C.unit
+        units += (_load(weight, records + unit * TILE, spans, C),)
+    return units
+
+
+@triton.jit
+def _factor(units: tl.tuple, groups: tensor, AT: constexpr, C: Coding) -> tensor:
+    stored = units[AT].to(tl.int32)
+    if C.groups > 1:  # A byte in the mantissa of 2 ** 15 converts faster than by instruction. Nothing rounds.
+        block, shift = units[AT + 1].to(tl.float16, bitcast=True).to(tl.float32), _position(groups, C.factors[AT], C) % C.unit
+        if C.factors[AT].bits <= 4:  # A wider one has a byte to itself.
             stored = stored >> shift % 8 & 0x0F0F
         raised = _pick(stored, 0x47000000, 0x7404 + shift // 8 * 16).to(tl.float32, bitcast=True)
-        value = tl.fma(raised, block, block * -(32768.0 + F.zero))
+        value = tl.fma(raised, block, block * -(32768.0 + C.factors[AT].zero))
+    elif C.exponents:  # 2 ** (n - 128), of which the lowest two are subnormal.
+        value = tl.where(stored < 2, 0x00200000 << stored % 2, stored - 1 << 23).to(tl.float32, bitcast=True)
+    else:
+        value = units[AT].to(tl.float16, bitcast=True).to(tl.float32)
     return value
 
 
 @triton.jit
-def factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C: Coding) -> tl.tuple:
-    """The float32 scales and offsets of `groups`. `spans` has any group of the same span as each."""
-    records = weight.scales + _row_offsets(rows, weight.scales_stride, weight.last_tile)
-    scales = _factor(weight, records, spans, groups, C.scales, C.block_scales, C)
-    if C.offsets.bits == 0:
-        offsets = tl.zeros_like(scales)
-    else:
-        offsets = _factor(weight, records, spans, groups, C.offsets, C.block_offsets, C)
-    return scales, offsets
+def factors(units: tl.tuple, groups: tensor, C: Coding) -> tl.tuple:
+    """The float32 scales and offsets that `load_factors` gave."""
+    scales = _factor(units, groups, 0, C)
+    return scales, _factor(units, groups, len(units) // 2, C) if C.offsets else tl.zeros_like(scales)
 
 
 @triton.jit
-def values(
-    weight: Weight, rows: tensor, first: tensor, COLUMNS: constexpr, DTYPE: constexpr, C: Coding
-) -> tensor:
+def _rounded_twice(x: tensor, DTYPE: constexpr) -> tensor:
+    """`_twice` by one instruction, which is also four times as fast as the one for a single value."""
+    code: constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $1;"
+    return tl.inline_asm_elementwise(code, "=r,f", [x], tl.int32, True, 1)
+
+
+@triton.jit
+def vanishing(scales: tensor) -> tensor:
+    """Which powers of two are below float16's range. The very lowest is that of a block of zeros."""
+    return (scales < 2.0**-24) & (scales.to(tl.int32, bitcast=True) > 0x00200000)
+
+
+@triton.jit
+def _scaled(found: tensor, scales: tensor, offsets: tensor, DTYPE: constexpr, C: Coding) -> tensor:
+    """Pairs of 16-bit values from pairs of levels around `C.centre`, with each group on the last axis.
+
+    Such levels keep a rounded offset from cancelling against a rounded product. What float16 cannot hold comes
+    out not finite, at either end of its range.
+    """
+    if C.exponents and DTYPE.is_fp16():
+        scales = tl.where(vanishing(scales), float("nan"), scales)
+    added = _twice(0.0, DTYPE)
+    if C.offsets:
+        added = tl.expand_dims(_rounded_twice((C.centre - C.zero) * scales - offsets, DTYPE), -1)
+    stored: constexpr = DTYPE.is_fp16() and C.groups == 1 and not C.exponents
+    return _fma(found, tl.expand_dims(_twice(scales, DTYPE) if stored else _rounded_twice(scales, DTYPE), -1), added, DTYPE)
+
+
+@triton.jit
+def values(weight: Weight, rows: tensor, first: tensor, COLUMNS: constexpr, DTYPE: constexpr, C: Coding) -> tensor:
     """`(len(rows), COLUMNS)`, from the group `first` on. float32 is exact, and the others round twice."""
-    per_chunk: constexpr = 2 * PAIRS // C.group
     count: constexpr = rows.shape[0]
-    narrow: constexpr = tl.float32 != DTYPE
-    # Levels around 0 keep a rounded offset from cancelling against a rounded product.
-    zero: constexpr = (1 << C.bits - 1) if narrow and C.offsets.bits > 0 else C.zero
-    chunks = first + per_chunk * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :]
-    start = tl.zeros((1, 1), tl.int32)
-    paired: constexpr = DTYPE if narrow else tl.float16
-    found = levels(weight, rows[:, None], chunks, start, PAIRS, zero, paired, C)
+    wide: constexpr = DTYPE.is_fp32()
+    paired: constexpr = tl.float16 if wide else DTYPE
+    chunks, start = first + 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :], tl.zeros((1, 1), tl.int32)
+    planes = load_codes(weight, rows[:, None], chunks, start, PAIRS, C)
+    found = levels(planes, chunks, start, PAIRS, C.zero if wide else C.centre, paired, C)
     found = tl.reshape(found, count, COLUMNS // C.group, C.group // 2)
     groups = first + tl.arange(0, COLUMNS // C.group)[None, :]
-    scales, offsets = factors(weight, rows[:, None], groups, groups, C)
-    if narrow:
-        added = _twice(0.0, DTYPE)
-        if C.offsets.bits > 0:
-            added = _twice((zero - C.zero) * scales - offsets, DTYPE)[:, :, None]
-        found = unpaired(_fma(found, _twice(scales, DTYPE)[:, :, None], added, DTYPE), DTYPE)
-    else:
+    scales, offsets = factors(load_factors(weight, rows[:, None], groups, groups, C), groups, C)
+    if wide:
         found = unpaired(found, paired).to(DTYPE) * scales[:, :, None, None]
-        if C.offsets.bits > 0:
+        if C.offsets:
             found -= offsets[:, :, None, None]
+    else:
+        found = unpaired(_scaled(found, scales, offsets, DTYPE, C), DTYPE)
     return tl.reshape(found, count, COLUMNS)
