@@ -172,7 +172,7 @@ def select_safely(x: Array, indices: Array, axis: int, fill: int = 0) -> Array:
 
 
 def at_once(like: Array, count: int, cached: int, each: int) -> int:
-    """How many of `count` runs of `each` elements to work on together, if a CPU should take `cached` elements."""
+    """How many of `count` runs of `each` elements to take together, where a CPU would take `cached`."""
     adapter = adapter_of(like)
     return max(1, count if adapter.fuses else adapter.piece * cached // max(1, each))
 

@@ -17,6 +17,14 @@ def rng():
 
 
 @pytest.fixture
+def cupy():
+    cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
+    if not cupy.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return cupy
+
+
+@pytest.fixture
 def threads():
     """`set_num_threads`, undone after the test."""
     before = ao.get_num_threads()
@@ -29,7 +37,8 @@ def python():
     """Run a fresh interpreter on this checkout and return what it prints. A variable set to None is unset."""
 
     def run(*arguments, first_on_path=(), **variables):
-        folders = (*first_on_path, ROOT, ROOT / "adapters", ROOT / "conformance")
+        folders = (*first_on_path, ROOT, ROOT / "adapters", ROOT / "conformance", ROOT / "tests" / "cuda")
+        folders += tuple(filter(None, [os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **variables}
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],

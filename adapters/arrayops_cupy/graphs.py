@@ -49,7 +49,9 @@ def capturing() -> bool:
 
 def _keeper() -> _Kept | None:
     """For the capture in progress. It first lets go of what destroyed graphs had."""
-    for capture in [capture for capture, kept in _kept.copy().items() if kept.destroyed.value] if _kept else ():
+    for capture in (
+        [capture for capture, kept in _kept.copy().items() if kept.destroyed.value] if _kept else ()
+    ):
         _kept.pop(capture, None)
     if not capturing():
         return None
@@ -59,7 +61,9 @@ def _keeper() -> _Kept | None:
     with _lock:
         if status.value == _ACTIVE and identity.value not in _kept:
             kept = _kept[identity.value] = _Kept()
-            owner = cuda.get("cuUserObjectCreate", ctypes.byref(kept.destroyed), _MARK, 1, _NO_DESTRUCTOR_SYNC)
+            owner = cuda.get(
+                "cuUserObjectCreate", ctypes.byref(kept.destroyed), _MARK, 1, _NO_DESTRUCTOR_SYNC
+            )
             cuda("cuGraphRetainUserObject", graph, owner, 1, _MOVE)
         return _kept.get(identity.value)
 

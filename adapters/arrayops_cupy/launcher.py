@@ -1,4 +1,4 @@
-"""From CuPy's arrays to a launch. All that can be settled is settled beforehand, since a call has microseconds."""
+"""From CuPy's arrays to a launch. A call has microseconds, so all else is settled beforehand."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,11 @@ def launcher(problem: Problem, program: Program, device: int) -> Call:
     launch, size = caller(Linked(program, context_of(device)), program.views), program.scratch
     given = [(i, view.number) for i, view in enumerate(problem.inputs) if view]
     first, *others = map(_allocator, problem.outputs)
-    height = problem.weight[0].shape[0] if isinstance(problem, Matmul) and problem.index and problem.index.number else 0
+    height = (
+        problem.weight[0].shape[0]
+        if isinstance(problem, Matmul) and problem.index and problem.index.number
+        else 0
+    )
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
     def call(*inputs: Any) -> Any:

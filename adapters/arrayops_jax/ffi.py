@@ -53,9 +53,13 @@ def _list(description: str, context: int) -> int:
             request, variant = understand(description), (key, context, 0 if context else get_num_threads())
             if variant not in _programs:
                 _programs[variant] = gpu.link(request, context) if context else _on_cpu(request)
-            offsets = [n if view else -1 for n, view in zip(request.offsets, request.problem.inputs, strict=True)]
+            offsets = [
+                n if view else -1 for n, view in zip(request.offsets, request.problem.inputs, strict=True)
+            ]
             program, table = _programs[variant][1], FOREVER.add(offsets)
-            _buckets[key % BUCKETS] = FOREVER.add(Entry(_buckets[key % BUCKETS], key, context, program, len(offsets), table))
+            _buckets[key % BUCKETS] = FOREVER.add(
+                Entry(_buckets[key % BUCKETS], key, context, program, len(offsets), table)
+            )
             _listed.add((key, context))
     return key
 
@@ -79,8 +83,12 @@ def _build(text: int, size: int, context: int) -> int:
 
 @cache
 def _state() -> Any:
-    messages = (FOREVER.add_text(f"arrayops: {text}") for text in ("no memory for scratch", "CUDA refused a launch"))
-    address = FOREVER.add(State(ctypes.addressof(_buckets), ctypes.cast(_build, ctypes.c_void_p).value, *messages, 0))
+    messages = (
+        FOREVER.add_text(f"arrayops: {text}") for text in ("no memory for scratch", "CUDA refused a launch")
+    )
+    address = FOREVER.add(
+        State(ctypes.addressof(_buckets), ctypes.cast(_build, ctypes.c_void_p).value, *messages, 0)
+    )
     binding.add_symbol(handlers.STATE, address)
     return (ctypes.c_int64 * len(State._fields)).from_address(address)
 

@@ -1,6 +1,5 @@
 """Which problems go to the CUDA kernels, and their programs."""
 
-import os
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -25,9 +24,11 @@ def _program(problem: Problem, card: Card) -> Program | None:
 def request_for(problem: Problem, offsets: tuple[int, ...]) -> tuple[Request, int] | None:
     """With the context of the first GPU, or None if XLA's own code should run."""
     if isinstance(problem, Fused):
-        if (repr(problem.formula) not in _FASTER or prod(problem.results[0].shape) < _LEAST_ELEMENTS) and not os.environ.get("ALLFUSED"):
+        if repr(problem.formula) not in _FASTER or prod(problem.results[0].shape) < _LEAST_ELEMENTS:
             return None
-        problem = replace(problem, inputs=tuple(view and view._replace(number=False) for view in problem.inputs))
+        problem = replace(
+            problem, inputs=tuple(view and view._replace(number=False) for view in problem.inputs)
+        )
     try:
         ordinal = jax.local_devices(backend="cuda")[0].local_hardware_id
     except RuntimeError:  # A function may be exported for a GPU that is elsewhere.
@@ -44,6 +45,8 @@ def link(request: Request, context: int) -> tuple[Any, int]:
         card = card_of(driver().get("cuCtxGetDevice"))
     program = _program(request.problem, card)
     if program is None or program.scratch > request.scratch:
-        raise ValueError("this function was compiled for another kind of GPU, or by another version of arrayops")
+        raise ValueError(
+            "this function was compiled for another kind of GPU, or by another version of arrayops"
+        )
     linked = Linked(program, context)
     return linked, linked.address

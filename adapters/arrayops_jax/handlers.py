@@ -9,7 +9,23 @@ import jax
 from arrayops_kernels.cpu import launch
 from arrayops_kernels.cpu.program import word
 from arrayops_kernels.cpu.staging import (
-    I32, I64, Value, Variable, Word, atomic_load, call, leave, load, loop, read, stack, store, symbol, when, while_, write,
+    I32,
+    I64,
+    Value,
+    Variable,
+    Word,
+    atomic_load,
+    call,
+    leave,
+    load,
+    loop,
+    read,
+    stack,
+    store,
+    symbol,
+    when,
+    while_,
+    write,
 )
 from arrayops_kernels.cpu.subnormals import subnormals_kept
 

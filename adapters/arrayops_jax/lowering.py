@@ -37,7 +37,9 @@ def custom_call(platform: str, context: Any, op: Op, types: Sequence[Any], value
     outputs = tuple(View.contiguous(kind.shape, kind.dtype.name) for kind in context.avals_out)
     problem = op.problem([source and source.view for source in sources], outputs)
     offsets = tuple(source.offset if source else 0 for source in sources)
-    if problem is None or not (found := (_on_cpu if platform == "cpu" else gpu.request_for)(problem, offsets)):
+    if problem is None or not (
+        found := (_on_cpu if platform == "cpu" else gpu.request_for)(problem, offsets)
+    ):
         return None
     (target, key, description), wholes = ffi.prepare(*found), [source.whole for source in sources if source]
     if scratch := found[0].scratch:
@@ -66,7 +68,11 @@ def _best_source(value: Any, dtype: str, either_order: bool) -> _Source:
             strides[axis] == plain.view.strides[axis] for axis in long[-2 if dtype == "uint8" else -1 :]
         )
     tidy = tuple(strides[axis] if axis in long else step for axis, step in enumerate(plain.view.strides))
-    return source._replace(view=source.view._replace(strides=tidy, aligned=source.offset % VECTOR == 0)) if suits else plain
+    return (
+        source._replace(view=source.view._replace(strides=tidy, aligned=source.offset % VECTOR == 0))
+        if suits
+        else plain
+    )
 
 
 def _source(value: Any, dtype: str) -> _Source:

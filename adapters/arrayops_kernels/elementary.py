@@ -68,6 +68,11 @@ class Elementary(ABC):
         x = self.where(x < floor, floor, x)
         rounder = 1.5 * 2 ** MANTISSA[bits] + _BIAS[bits]  # The sum's low bits are the biased exponent.
         shifted = self.fma(x, 1 / math.log(2), rounder)
-        n, exponent = shifted - rounder, shifted if halved is None else self.where(halved, shifted - 1.0, shifted)
+        n, exponent = (
+            shifted - rounder,
+            shifted if halved is None else self.where(halved, shifted - 1.0, shifted),
+        )
         parts = (math.log(2),) if width(self.dtype) == 16 and bits == 32 else _LOG_2[bits]
-        return self.shifted_left(exponent, MANTISSA[bits]), reduce(lambda r, part: self.fma(n, -part, r), parts, x)
+        return self.shifted_left(exponent, MANTISSA[bits]), reduce(
+            lambda r, part: self.fma(n, -part, r), parts, x
+        )

@@ -2,24 +2,38 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import median
 from typing import Any
 
 import cupy
+
+from benchmarks.timing import Result
 
 ROTATED_BYTES = 200 << 20  # Four times the H100's L2.
 _MOST_COPIES = 64
 _LEAST_CALLS = 8  # In a graph, which then hides the cost of starting one.
 _REPLAYS = 7
 _HOST_CALLS = 200  # Too few to fill the queue of launches.
+_PASSES = 3
+_PEERS_SLACK = 10
+_MOST_JITTED, _JITTED_CALLS = 64, 20
+_JITTED_SECONDS = 1e-3  # Of device time in one jitted call, which hide JAX's time on the host.
 
 Calls = Sequence[Callable[[], Any]]
+Timer = Callable[[], tuple[float, Any]]  # Seconds for one call, and what the last call gave.
+
+_stream = cupy.cuda.Stream(non_blocking=True)
 
 
 def copies_of(nbytes: int) -> int:
     """How many inputs of this size to take in turn. Tiny ones stay in L2, for every contestant."""
-    return min(_MOST_COPIES, math.ceil(ROTATED_BYTES / nbytes) + (nbytes > ROTATED_BYTES // 4))
+    return min(_MOST_COPIES, math.ceil(ROTATED_BYTES / nbytes))
+
+
+def rotated(x: Any) -> list[Any]:
+    return [x, *(x.copy() for _ in range(copies_of(x.nbytes) - 1))]
 
 
 def _repeated(calls: Calls) -> Calls:
@@ -27,7 +41,6 @@ def _repeated(calls: Calls) -> Calls:
 
 
 def _replayed(replay: Callable[[], Any], stream: Any) -> float:
-    replay()
     events = [cupy.cuda.Event() for _ in range(_REPLAYS + 1)]
     for event in events:
         replay()
@@ -36,21 +49,20 @@ def _replayed(replay: Callable[[], Any], stream: Any) -> float:
     return float(median(map(cupy.cuda.get_elapsed_time, events, events[1:]))) / 1e3
 
 
-def on_cupy(calls: Calls) -> tuple[float, Any]:
-    """Seconds for one call, and what a replay left as the last one's result."""
-    calls, pool = _repeated(calls), _pool
+def on_cupy(calls: Calls) -> Timer:
+    calls = _repeated(calls)
     cupy.cuda.Device().synchronize()
-    with _stream, cupy.cuda.using_allocator(pool.malloc):
+    with _stream:
         calls[0]()
         _stream.begin_capture()
         try:
             results = [call() for call in calls]
         finally:
             graph = _stream.end_capture()
-        return _replayed(graph.launch, _stream) / len(calls), results[-1]
+    return lambda: (_replayed(partial(graph.launch, _stream), _stream) / len(calls), results[-1])
 
 
-def on_torch(calls: Calls) -> tuple[float, Any]:
+def on_torch(calls: Calls) -> Timer:
     import torch
 
     calls, graph = _repeated(calls), torch.cuda.CUDAGraph()
@@ -58,19 +70,62 @@ def on_torch(calls: Calls) -> tuple[float, Any]:
     calls[0]()
     with torch.cuda.graph(graph):
         results = [call() for call in calls]
-    return _replayed(graph.replay, cupy.cuda.Stream.null) / len(calls), results[-1]
+    return lambda: (
+        _replayed(graph.replay, cupy.cuda.Stream.null) / len(calls),
+        cupy.from_dlpack(results[-1]),
+    )
 
 
-def on_host(call: Callable[[], Any]) -> float:
-    """Seconds until an eager call returns."""
-    times = []
-    for _ in range(_REPLAYS):
+def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], seconds: float) -> Timer:
+    """Of calls that take about `seconds`, in one jitted function. Barriers keep XLA from merging them."""
+    import jax
+
+    count = max(len(operands), min(_MOST_JITTED, math.ceil(_JITTED_SECONDS / seconds)))
+
+    @jax.jit
+    def chain(operands: Sequence[tuple[Any, ...]]) -> Any:
+        results: list[Any] = []
+        for i in range(count):
+            inputs, results[-1:] = jax.lax.optimization_barrier((operands[i % len(operands)], results[-1:]))
+            results.append(function(*inputs))
+        return results
+
+    def timer() -> tuple[float, Any]:
+        jax.block_until_ready([chain(operands), chain(operands)])
+        start = time.perf_counter()
+        for _ in range(_JITTED_CALLS):
+            results = chain(operands)
+        jax.block_until_ready(results)
+        return (time.perf_counter() - start) / _JITTED_CALLS / count, cupy.from_dlpack(results[-1])
+
+    cupy.cuda.Device().synchronize()
+    return timer
+
+
+def on_host(call: Callable[[], Any]) -> Timer:
+    """Until an eager call returns."""
+
+    def timer() -> tuple[float, Any]:
+        call()
         cupy.cuda.Device().synchronize()
         start = time.perf_counter()
         for _ in range(_HOST_CALLS):
-            call()
-        times.append((time.perf_counter() - start) / _HOST_CALLS)
-    return median(times)
+            result = call()
+        return (time.perf_counter() - start) / _HOST_CALLS, result
+
+    return timer
 
 
-_stream, _pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+def race(timers: Mapping[str, Timer], error: Callable[[Any], float], bound: float) -> list[Result]:
+    """They take turns, since a hot card slows its clock. Only ours, the first, must keep within `bound`."""
+    rounds = [[timer() for timer in timers.values()] for _ in range(_PASSES)]
+    results = []
+    for name, turns in zip(timers, zip(*rounds, strict=True), strict=True):
+        found = error(turns[-1][1])
+        fault = None if found <= bound * (_PEERS_SLACK if results else 1) else f"error {found:.1e}"
+        results.append(Result(name, median(seconds for seconds, _ in turns), fault))
+    return results
+
+
+def distance(got: Any, want: Any) -> float:
+    return float(cupy.linalg.norm((got - want).ravel()) / cupy.linalg.norm(want.ravel()))

@@ -13,12 +13,14 @@ from arrayops_conformance.arrays import (
     host_dtype,
     in_unusual_memory,
     normal,
+    on_accelerator,
 )
 from arrayops_conformance.bounds import DENSE, ULPS, assert_dense, assert_same, ulps
 from arrayops_conformance.oracles import MAPS, expected
 from arrayops_conformance.weights import weight
 
 BOUNDED = ("sigmoid", "tanh", "erf")
+XLA_ULPS = 6  # Its own tanh and erf.
 SIZES = (1, 15, 17, 64, 131, 70_001)
 
 
@@ -49,7 +51,8 @@ def test_values_at_any_size(xp, rng, op, dtype):
 def test_every_element_is_within_its_bound(xp, op, dtype):
     x = array(xp, sweep(dtype))
     got = getattr(ao, op)(x)
-    assert ulps(got, expected(op, host(x)), dtype).max() <= ULPS[dtype]
+    by_xla = xp.__name__.startswith("jax") and on_accelerator(xp) and dtype == "float32" and op != "sigmoid"
+    assert ulps(got, expected(op, host(x)), dtype).max() <= (XLA_ULPS if by_xla else ULPS[dtype])
     assert host(got).min() >= (0 if op == "sigmoid" else -1)
     assert host(got).max() <= 1
 

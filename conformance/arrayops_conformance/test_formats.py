@@ -135,7 +135,9 @@ def test_attributes(xp, rng):
     assert q.device == xp.zeros(1).device
     assert "(3, 17, 33)" in repr(q)
     assert "q4_0" in repr(q)
-    np.testing.assert_array_equal(np.asarray(ao.to_device(q, xp=np) if array_api_compat.is_cupy_namespace(xp) else q), values)
+    np.testing.assert_array_equal(
+        np.asarray(ao.to_device(q, xp=np) if array_api_compat.is_cupy_namespace(xp) else q), values
+    )
     with pytest.raises(ValueError, match="mT"):
         _ = q.T
 

@@ -1,5 +1,7 @@
 """`take` and `q[key]`."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -201,3 +203,16 @@ def test_iteration(xp, rng):
 def test_bad_keys(xp, rng, key):
     with pytest.raises(IndexError, match="ind"):
         weight(xp, rng, (2, 17, 33))[0][in_library(xp, key)]
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[PAIR, :, PAIR], np.s_[:, PAIR, PAIR], np.s_[PAIR, PAIR], np.s_[PAIR]], ids=str
+)
+def test_index_arrays_out_of_range(xp, rng, hidden, traced, key):
+    q, values = weight(xp, rng, (3, 17, 33))
+    keys = key if isinstance(key, tuple) else (key,)
+    place = next(i for i, k in enumerate(keys) if k is PAIR)
+    bad = in_library(xp, (*keys[:place], np.array([2, 40]), *keys[place + 1 :]))
+    values[(slice(None),) * place + (-3,)] = np.nan
+    with nullcontext() if hidden and not traced else pytest.raises(IndexError, match="40 is out of range"):
+        assert_same(ao.dequantize(q[bad]), values[key])

@@ -1,5 +1,7 @@
 """`concat` and `assign`."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -222,3 +224,18 @@ def test_a_quantized_target_takes_only_whole_rows_of_its_format(xp, rng):
     ]:
         with pytest.raises(ValueError, match=message):
             ao.assign(q, source, index=index)
+
+
+def test_an_index_out_of_range_writes_nothing(xp, rng, hidden):
+    q, values = weight(xp, rng, (3, 17, 32))
+    for target in (q, ao.dequantize(q)):
+        source, run = target[1, ...], target[1:, ...]
+        for value, options in [
+            (source, {"index": array(xp, 3)}),
+            (source, {"index": array(xp, [0, -4])}),
+            (run, {"start": array(xp, 2)}),
+            (run, {"start": array(xp, -1)}),
+        ]:
+            with nullcontext() if hidden else pytest.raises(IndexError, match="out of range"):
+                target = ao.assign(target, value, **options)
+            assert_same(target, values, quantized=isinstance(target, ao.QuantizedArray))

@@ -55,7 +55,9 @@ def test_two_frameworks_are_both_named(xp, rng, op):
 @pytest.fixture
 def second_device(xp):
     first = xp.ones(1).device
-    others = [device for device in xp.__array_namespace_info__().devices() if device is not None and device != first]
+    others = [
+        device for device in xp.__array_namespace_info__().devices() if device is not None and device != first
+    ]
     if not others:
         pytest.skip(f"{xp.__name__} has one device")
     return others[0]

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import FLOATS, UNUSUAL_MEMORY, array, host, in_unusual_memory, normal
+from arrayops_conformance.arrays import (
+    FLOATS,
+    UNUSUAL_MEMORY,
+    array,
+    host,
+    in_unusual_memory,
+    normal,
+    on_accelerator,
+)
 from arrayops_conformance.bounds import assert_same
 from arrayops_conformance.weights import ENCODED, gguf_blocks, rounded
 
@@ -56,7 +64,11 @@ def test_either_axis_at_any_length(xp, rng, format, shape):
     for axis, want in ((-1, rounded(values, format)), (len(shape) - 2, rounded(values.mT, format).mT)):
         q = ao.quantize(array(xp, values), format, axis=axis)
         assert q.format == format
-        assert_same(q, want, quantized=True)
+        if on_accelerator(xp):  # Its division may tip a tie, by one step of a code or of a scale.
+            np.testing.assert_allclose(host(q), want, rtol=0, atol=0.5 if format == "q4_0" else 1 / 15)
+            assert np.count_nonzero(host(q) != want) <= 0.002 * want.size
+        else:
+            assert_same(q, want, quantized=True)
 
 
 @pytest.mark.parametrize("kind", UNUSUAL_MEMORY)

@@ -8,6 +8,7 @@ chooses between interpreting and compiling on import, so a process can have only
 import ctypes
 import os
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
@@ -92,22 +93,35 @@ def _teach_interpreter(stack):
 
     def dot(self, a, b, total, *_):
         wide = total.data.dtype
-        return interpreter.TensorHandle(real(a).astype(wide) @ real(b).astype(wide) + total.data, total.dtype.scalar)
+        return interpreter.TensorHandle(
+            real(a).astype(wide) @ real(b).astype(wide) + total.data, total.dtype.scalar
+        )
 
     def binary(self, a, b, op):
         result = op(a.data, b.data)
-        return interpreter.TensorHandle(result, tl.int1) if result.dtype == bool else plain_binary(self, a, b, op)
+        return (
+            interpreter.TensorHandle(result, tl.int1)
+            if result.dtype == bool
+            else plain_binary(self, a, b, op)
+        )
 
     def fma(self, a, b, c):
-        return interpreter.TensorHandle((a.data.astype(float) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+        return interpreter.TensorHandle(
+            (a.data.astype(float) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
+        )
 
     patches = {"create_inline_asm": inline_asm, "cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot}
     stack.enter_context(mock.patch.multiple(builder, create_fma=fma, binary_op=binary, **patches))
+    options = interpreter.interpreter_builder.options
+    options = replace(options, allowed_dot_input_precisions=(*options.allowed_dot_input_precisions, "bf16x6"))
+    stack.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", options))
     stack.enter_context(mock.patch.object(interpreter, "_implicit_cvt", lambda x: x))  # Constants stay so.
     # It patches the language again for each call of a function from a kernel, which takes most of its time.
     stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
     stack.enter_context(
-        mock.patch.object(interpreter.InterpretedFunction, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k))
+        mock.patch.object(
+            interpreter.InterpretedFunction, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k)
+        )
     )
 
 
@@ -124,7 +138,10 @@ def _interpret(launch, programs, words):
         if isinstance(leaf, Fixed):
             return leaf.value
         word, pointer = next(words), isinstance(leaf, Pointer)
-        assert word % (leaf.multiple if isinstance(leaf, Integer) else 16 if pointer and leaf.aligned else 1) == 0
+        assert (
+            word % (leaf.multiple if isinstance(leaf, Integer) else 16 if pointer and leaf.aligned else 1)
+            == 0
+        )
         kind = tl.str_to_ty("*" * pointer + type_name(leaf.dtype), None)
         data = np.array([word], np.int64).view(np.uint64 if pointer else leaf.dtype)[:1]
         return tl.tensor(TensorHandle(data, kind), kind)
@@ -177,7 +194,7 @@ class Machine:
         _interpret(launch, _word(config) & 0xFFFFFFFF, (_word(_word(parameters, i)) for i in count()))
 
     def _matrices(self, address, layout):
-        """Column-major, with the attributes that `cublasLt.h` numbers 5 and 6: the batch's size and stride."""
+        """Column-major. Attributes 5 and 6 are the batch's size and stride."""
         layout = self.objects[layout]
         code, rows, columns, pitch = layout["made"]
         dtype = _dtype({0: "float32", 2: "float16", 14: "bfloat16"}[code])
@@ -185,7 +202,9 @@ class Machine:
         assert address % 16 == pitch * dtype.itemsize % 16 == 0
         size = (layout[5] - 1) * layout[6] + (columns - 1) * pitch + rows
         memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(address)
-        return np.ndarray((layout[5], rows, columns), dtype, memory, 0, dtype.itemsize * np.array([layout[6], 1, pitch]))
+        return np.ndarray(
+            (layout[5], rows, columns), dtype, memory, 0, dtype.itemsize * np.array([layout[6], 1, pitch])
+        )
 
     def _gemm(self, handle, product, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *_):
         self.launched.append("cublas")
@@ -200,7 +219,9 @@ def _guarded(size):
     """Poisoned bytes, and a check that those around them are as they were."""
     memory = np.full(size + 3 * _GUARD, _POISON, np.uint8)
     start = _GUARD + -memory.ctypes.data % _GUARD
-    return memory[start : start + size], lambda: (np.delete(memory, np.s_[start : start + size]) == _POISON).all()
+    return memory[start : start + size], lambda: (
+        np.delete(memory, np.s_[start : start + size]) == _POISON
+    ).all()
 
 
 def _binder(machine, card):
@@ -216,7 +237,9 @@ def _binder(machine, card):
                 check_indices(inputs[-1], problem.weight[0].shape[0])
             sizes = [int(np.prod(v.shape)) * _dtype(v.dtype).itemsize for v in problem.outputs]
             blocks, checks = zip(*map(_guarded, (*sizes, program.scratch)), strict=True)
-            words = [x if v.number else x.ctypes.data for x, v in zip(inputs, problem.inputs, strict=True) if v]
+            words = [
+                x if v.number else x.ctypes.data for x, v in zip(inputs, problem.inputs, strict=True) if v
+            ]
             try:
                 launch(0, *words, *(block.ctypes.data for block in blocks))
             finally:
@@ -230,6 +253,13 @@ def _binder(machine, card):
         return call
 
     return bind
+
+
+def _splice(target, source, starts):
+    places = list(zip(starts, source.shape, target.shape, strict=True))
+    if all(0 <= start <= size - n for start, n, size in places):
+        target[tuple(slice(int(start), int(start) + n) for start, n, _ in places)] = source
+    return target
 
 
 def _readable(x, readable=ADAPTER.readable):
@@ -253,7 +283,7 @@ def _numpy_with(**hooks):
 
 @contextmanager
 def interpreted(card=SMALL):
-    """NumPy's arrays stand for a GPU's, whose values ops do not look at. It gives the names of what is launched."""
+    """NumPy's arrays stand for a GPU's, whose values ops do not look at. It gives the launches' names."""
     assert os.environ["TRITON_INTERPRET"] == "1"
     from arrayops_kernels.cuda import blas, driver, linking
 
@@ -261,33 +291,40 @@ def interpreted(card=SMALL):
     with ExitStack() as stack:
         _teach_interpreter(stack)
         for module, name in ((driver, "driver"), (linking, "driver"), (blas, "library")):
-            stack.enter_context(mock.patch.object(module, name, lambda: machine))
-        binary = lambda launch, _: SimpleNamespace(cubin=launch, name="", threads=32, shared=0)  # noqa: E731
-        stack.enter_context(mock.patch.multiple(linking, compiled=binary, loaded=lambda launch, *_: machine.keep(launch)))
+            stack.enter_context(mock.patch.object(module, name, return_value=machine))
+        binary = lambda launch, _: SimpleNamespace(cubin=launch, name="", threads=32, shared=0, parameters=99)  # noqa: E731
+        stack.enter_context(
+            mock.patch.multiple(linking, compiled=binary, loaded=lambda launch, *_: machine.keep(launch))
+        )
         hooks = {"kernels": lambda _: kernels_for(card), "known": lambda x, wait=False: x if wait else None}
-        stack.enter_context(_numpy_with(bind=_binder(machine, card), **hooks))
+        stack.enter_context(_numpy_with(bind=_binder(machine, card), splice=_splice, **hooks))
         yield machine.launched
 
 
-@contextmanager
-def compiled(cards=(CARDS[90],)):
-    """Each problem's CUDA program is compiled, and the CPU's runs. It gives the cards and the binaries."""
-    from arrayops import _problems
+def binaries_of(problem, card):
+    """The compiled kernels of the problem's program, or None if it has no program."""
     from arrayops_kernels.cuda.compiler import compiled
 
-    binaries = []
+    if kernel := first_kernel(kernels_for(card), problem):
+        steps = kernel.build(problem)(card).steps
+        binaries = [compiled(step, card.architecture) for step in steps if isinstance(step, Launch)]
+        assert all(binary.shared <= card.shared for binary in binaries)
+        return binaries
+    return None
+
+
+@contextmanager
+def compiled(cards=(CARDS[90],), run=True):
+    """Each problem's CUDA program is compiled, and the CPU's may `run`. It gives each program's binaries."""
+    programs = []
 
     def first(kernels, problem):
-        for card in cards:
-            kernel = first_kernel(kernels_for(card), problem)
-            for step in kernel.build(problem)(card).steps if kernel else ():
-                if isinstance(step, Launch):
-                    binaries.append((card, compiled(step, card.architecture)))
-                    assert binaries[-1][1].shared <= card.shared
-        return first_kernel(kernels, problem)
+        programs.extend(found for card in cards if (found := binaries_of(problem, card)) is not None)
+        return first_kernel(kernels, problem) if run else SimpleNamespace(build=lambda _: None)
 
-    with _numpy_with(), mock.patch.object(_problems, "first_kernel", first):
-        yield binaries
+    hooks = {} if run else {"bind": lambda *_: lambda *_: None}
+    with _numpy_with(**hooks), mock.patch("arrayops._problems.first_kernel", first):
+        yield programs
 
 
 MODES.update(interpreted=interpreted, compiled=compiled)

@@ -72,3 +72,9 @@ def test_a_damaged_file_is_one_line(tiny, output, capsys, name):
     with pytest.raises(SystemExit, match="2"):
         output("--model", folder)
     assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("backend", ["cupy", "jax"])
+def test_a_gpu_gives_the_same_text(cupy, tiny, output, backend):
+    flags = "--model", tiny.write_gguf(), "--tokens", "20", "--raw", "--prompt", "abc"
+    assert output(*flags, "--backend", backend) == output(*flags)

@@ -12,7 +12,7 @@ import arrayops as ao
 from arrayops_conformance.arrays import host, normal
 from arrayops_conformance.bounds import assert_product
 from arrayops_conformance.weights import random_blocks, weight
-from arrayops_jax import ffi
+from arrayops_jax import ffi, handlers
 
 SIZE = 1024
 
@@ -72,11 +72,15 @@ def test_compiled_code_follows_the_number_of_threads(rng, q, threads):
     for count in (1, 3):
         threads(count)
         assert_product(product(x, q), host(x), host(q).mT)
-        assert {(key, count) for key in ffi._listed} & set(ffi._programs)
+        assert {(key, place, count) for key, place in ffi._listed} & set(ffi._programs)
 
 
-def test_an_unknown_ffi_is_refused(rng, monkeypatch):
-    monkeypatch.setattr(ffi, "_version", lambda: (1, 0))
+def test_an_unknown_ffi_is_refused(rng, monkeypatch, tmp_path):
+    (tmp_path / "xla/ffi/api").mkdir(parents=True)
+    (tmp_path / "xla/ffi/api/c_api.h").write_text(
+        "#define XLA_FFI_API_MAJOR 1\n#define XLA_FFI_API_MINOR 0\n"
+    )
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: tmp_path)
     ffi._register.cache_clear()
     with pytest.raises(RuntimeError, match=r"version 1\.0 of XLA's FFI"):
         jnp.ones((13, 32)) @ weight(jnp, rng, (13, 32))[0].mT
@@ -89,10 +93,16 @@ def test_the_frame_is_as_long_as_the_header_says():
         return re.findall(r"(\w+);", re.search(rf"struct XLA_FFI_{struct} {{(.*?)}}", header, re.DOTALL)[1])
 
     head = members("CallFrame")[:-4]
-    assert len([*head, *members("Args"), *members("Rets"), *members("Attrs")]) == len(ffi._Frame._fields)
-    assert head.index("api") == ffi._Frame._fields.index("api")
-    assert members("Buffer").index("data") == ffi._BUFFER_DATA
-    assert members("Scalar").index("value") == ffi._SCALAR_VALUE
+    assert len([*head, *members("Args"), *members("Rets"), *members("Attrs")]) == len(handlers._Frame._fields)
+    assert head.index("api") == handlers._Frame._fields.index("api")
+    assert members("Buffer").index("data") == handlers._BUFFER_DATA
+    assert members("Scalar").index("value") == handlers._SCALAR_VALUE
+    assert members("Stream_Get_Args").index("stream") == handlers._STREAM
+    functions = re.findall(r"_STRUCT_FIELD\(XLA_FFI_(\w+)\);", header)
+    assert (
+        functions.index("Stream_Get") - functions.index("Error_Create")
+        == handlers._GET_STREAM - handlers._CREATE_ERROR
+    )
 
 
 PRELUDE = """

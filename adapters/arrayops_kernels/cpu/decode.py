@@ -4,8 +4,8 @@ from math import prod
 from typing import NamedTuple
 
 from arrayops.extend import CHUNK, TILE_ROWS, Decode, Kernel, tiled
-from arrayops_kernels.cpu.arithmetic import VALUES
 from arrayops_kernels.axes import axes_of
+from arrayops_kernels.cpu.arithmetic import VALUES
 from arrayops_kernels.cpu.axes import axes_table, locate
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.elements import Run, read_index

@@ -4,10 +4,10 @@ from functools import partial
 from math import prod
 
 from arrayops.extend import CHUNK, TILE_ROWS, Kernel, Matmul, View, itemsize, tiled
+from arrayops_kernels.axes import axes_of
 from arrayops_kernels.cpu import matmul_frame as frame
 from arrayops_kernels.cpu.activations import prepare
 from arrayops_kernels.cpu.arithmetic import VALUES, whole
-from arrayops_kernels.axes import axes_of
 from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.blocking import (
     OWN_ROWS,

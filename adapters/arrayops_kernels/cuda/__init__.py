@@ -14,7 +14,9 @@ _OLDEST = 80  # The first architecture with bfloat16 and asynchronous copies.
 
 @cache
 def _warn(message: str) -> None:
-    warnings.warn(f"arrayops is running its slow, portable code on the GPU: {message}", RuntimeWarning, stacklevel=2)
+    warnings.warn(
+        f"arrayops is running its slow, portable code on the GPU: {message}", RuntimeWarning, stacklevel=2
+    )
 
 
 def kernels_for(card: Card) -> Sequence[Kernel[Any, Callable[[Card], Program]]]:

@@ -16,8 +16,10 @@ def _entry() -> Callable[[int, bytes, int], int]:
 
 
 def caller(linked: Linked, views: Sequence[View | None]) -> Callable[..., None]:
-    """A function of a stream, of an address or a number for each of `views` that is not None, and of the scratch."""
-    kinds = ("8x" if v is None else "Q" if not v.number else "d" if v.dtype == "float64" else "q" for v in views)
+    """A function of a stream, an address or a number for each view that is not None, and the scratch."""
+    kinds = (
+        "8x" if v is None else "Q" if not v.number else "d" if v.dtype == "float64" else "q" for v in views
+    )
     pack, entry = struct.Struct(f"{''.join(kinds)}Q").pack, _entry()
 
     def call(stream: int, *words: float) -> None:

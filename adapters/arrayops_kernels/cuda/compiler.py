@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import re
 import threading
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,10 +22,13 @@ _lock = threading.Lock()
 
 
 class Binary(NamedTuple):
+    """Its `parameters` count those that Triton appends for scratch, which no kernel here uses."""
+
     name: str
     cubin: bytes
     threads: int
     shared: int
+    parameters: int
 
 
 def type_name(dtype: str) -> str:
@@ -39,6 +43,19 @@ def _signature(tree: Any) -> Any:
         return getattr(type(tree), "_make", tuple)(map(_signature, tree))
     ((_, leaf),) = leaves(tree)
     return "constexpr" if isinstance(leaf, Fixed) else "*" * isinstance(leaf, Pointer) + type_name(leaf.dtype)
+
+
+def _without_promises(backend: Any, stages: dict[str, Any], *_: Any) -> None:
+    """Triton 3.6's LLVM lets an unused lane, which overflows against its promise, spoil the next."""
+    lower = stages["ptx"]
+    stages["ptx"] = lambda source, metadata: lower(re.sub(r"( nuw| nsw)+(?= <\d+ x i)", "", source), metadata)
+
+
+def _compile(source: ASTSource, architecture: int, **options: Any) -> Any:
+    with triton.knobs.runtime.scope():
+        if TRITON < (3, 7):
+            triton.knobs.runtime.add_stages_inspection_hook = _without_promises
+        return triton.compile(source, target=GPUTarget("cuda", architecture, _WARP), options=options)
 
 
 def compiled(launch: Launch, architecture: int) -> Binary:
@@ -57,15 +74,17 @@ def compiled(launch: Launch, architecture: int) -> Binary:
     with _lock:
         if (key, architecture) not in _compiled:
             hints = {path: [["tt.divisibility", n]] for path, n in multiples.items()}
-            kernel = triton.compile(
-                ASTSource(function, dict(zip(function.arg_names, signature, strict=True)), constants, hints),
-                target=GPUTarget("cuda", architecture, _WARP),
-                options={"num_warps": launch.warps, "num_stages": 1, "maxnreg": launch.registers, "enable_fp_fusion": True},
+            source = ASTSource(
+                function, dict(zip(function.arg_names, signature, strict=True)), constants, hints
             )
-            meta = kernel.metadata
-            assert not (meta.global_scratch_size or meta.profile_scratch_size)
-            binary = Binary(meta.name, kernel.asm["cubin"], _WARP * meta.num_warps, meta.shared)
-            _compiled[key, architecture] = binary
+            options = {"num_warps": launch.warps, "maxnreg": launch.registers, "enable_fp_fusion": True}
+            kernel = _compile(
+                source, architecture, num_stages=1, **options
+            )  # A loop asks for its own stages.
+            meta, head = kernel.metadata, kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+            assert meta.global_scratch_size == meta.profile_scratch_size == 0
+            sizes = _WARP * meta.num_warps, meta.shared, head.count(".param")
+            _compiled[key, architecture] = Binary(meta.name, kernel.asm["cubin"], *sizes)
         return _compiled[key, architecture]
 
 

@@ -18,13 +18,21 @@ from arrayops_kernels.cuda.weights import values
 
 _WHOLE = Tile(rows=None, channels=32, depth=256, warps=4)  # Two tiles of rows, and four lines of each.
 _SOME = Tile(rows=None, channels=4, depth=512, warps=2)  # Chosen rows share no loads.
-TUNE: dict[str, Any] = {}
 
 
 @triton.jit
 def _decode(
-    stack: Stack, rows: Operand, out: Operand, matrix_extents: tl.tuple, row_extents: tl.tuple,
-    count: tensor, stored: tensor, columns: tensor, T: Tile, C: Coding, OVERLAPS: constexpr,
+    stack: Stack,
+    rows: Operand,
+    out: Operand,
+    matrix_extents: tl.tuple,
+    row_extents: tl.tuple,
+    count: tensor,
+    stored: tensor,
+    columns: tensor,
+    T: Tile,
+    C: Coding,
+    OVERLAPS: constexpr,
 ) -> None:
     """`count` rows of each matrix: the first, or those that `rows` picks from the `stored` ones."""
     task, across, down = tl.program_id(0), tl.cdiv(columns, T.depth), tl.cdiv(count, T.channels)
@@ -34,7 +42,9 @@ def _decode(
     weight, valid = matrix_of(stack, matrix_extents, matrix, 0, C)
     numbers = places
     if rows.pointer is not None:
-        numbers, valid = chosen(tl.load(rows.pointer + locate(places, row_extents, rows.rows), places < count), stored)
+        numbers, valid = chosen(
+            tl.load(rows.pointer + locate(places, row_extents, rows.rows), places < count), stored
+        )
         valid = valid[:, None]
     if C.bits == 0:
         found = plain_values(weight, numbers, left, columns, T)
@@ -44,18 +54,22 @@ def _decode(
         found = tl.where(valid, found, tl.full((), float("nan"), found.dtype))
     k = left + tl.arange(0, T.depth)[None, :]
     offsets = locate(matrix, matrix_extents, out.matrices) + locate(places[:, None], row_extents, out.rows)
-    tl.store(out.pointer + offsets + k.to(tl.int64) * out.step, found, (places[:, None] < count) & (k < columns))
+    tl.store(
+        out.pointer + offsets + k.to(tl.int64) * out.step, found, (places[:, None] < count) & (k < columns)
+    )
 
 
 def refuse_layout(layout: Layout | None) -> str | None:
     return "it holds float64" if layout and layout.scheme.floats == "float64" else None
 
 
-def add_decoding(program: Program, layout: Layout, stack: Stack, out: Operand, shape: tuple[int, int, int], **others: Any) -> None:
+def add_decoding(
+    program: Program, layout: Layout, stack: Stack, out: Operand, shape: tuple[int, int, int], **others: Any
+) -> None:
     """`shape` is the number of matrices, and of rows and columns in each."""
     matrices, rows, columns = shape
     arguments = {"rows": Operand(), "matrix_extents": (), "row_extents": (), "stored": None} | others
-    tile = TUNE.get("tile") or (_WHOLE if others.get("stored") is None else _SOME)
+    tile = _WHOLE if others.get("stored") is None else _SOME
     program.launch(
         _decode,
         matrices * ceil_div(rows, tile.channels) * ceil_div(columns, tile.depth),
@@ -81,7 +95,10 @@ def build(problem: Decode, program: Program) -> None:
     along = stride(out.strides[-1], out.dtype)
     picks = {}
     if problem.rows:
-        picks = {"rows": Operand(program.pointer(-2), rows=strides(inner, 1, chosen.dtype)), "stored": size(problem.n)}
+        picks = {
+            "rows": Operand(program.pointer(-2), rows=strides(inner, 1, chosen.dtype)),
+            "stored": size(problem.n),
+        }
     add_decoding(
         program,
         layout,

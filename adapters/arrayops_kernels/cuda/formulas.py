@@ -14,7 +14,9 @@ from arrayops_kernels.cuda.compiler import function_from
 from arrayops_kernels.elementary import Elementary
 from arrayops_kernels.tracing import ELEMENT, REDUCTIONS, Node, evaluate, trace
 
-_SERIES_BELOW = 0.125  # Up to here three terms of expm1 are exact enough for 16 bits, and beyond it `exp - 1`.
+_SERIES_BELOW = (
+    0.125  # Up to here three terms of expm1 are exact enough for 16 bits, and beyond it `exp - 1`.
+)
 
 
 def _operator(template: str) -> Callable[..., "_Name"]:
@@ -51,7 +53,10 @@ class _Writer(Elementary):
         self._rough = width(dtype) == 16 and self._bits == 32
 
     def assign(self, template: str, *args: Any) -> _Name:
-        texts = (a.text if isinstance(a, _Name) else f"tl.full((), float('{a}'), tl.float{self._bits})" for a in args)
+        texts = (
+            a.text if isinstance(a, _Name) else f"tl.full((), float('{a}'), tl.float{self._bits})"
+            for a in args
+        )
         name = f"t{len(self.lines)}"
         self.lines.append(f"{name} = {template.format(*texts)}")
         return _Name(self, name)
@@ -113,7 +118,9 @@ class Written(NamedTuple):
 
 
 @cache
-def written(formula: Formula, dtype: str, accumulator: str, given: tuple[bool, ...], merging: bool) -> Written:
+def written(
+    formula: Formula, dtype: str, accumulator: str, given: tuple[bool, ...], merging: bool
+) -> Written:
     """The function's `operands` are only those that are `given`."""
     graph = trace(formula, dtype, tuple(ELEMENT if there else None for there in given), merging=merging)
     reductions, lines = [node for nodes in graph.passes for node in nodes], []

@@ -33,8 +33,6 @@ _WAVE = 8  # Programs for each multiprocessor, which keep memory busy.
 _MOST_PARTIALS = 1 << 12  # That one program reads.
 _LONE_BYTES = 1 << 15  # What one multiprocessor reads in the time that a second launch takes.
 
-TUNE: dict[str, Any] = {}
-
 
 @Formula
 def _copy(m: Maths, x: Any) -> Any:
@@ -100,26 +98,34 @@ def _space(cover: _Cover, parts: int, part: int) -> Space:
 
 
 def _warps(cover: _Cover, item: int) -> int:
-    return max(1, min(32, cover.height * cover.width * item // (32 * TUNE.get("thread", _THREAD_BYTES))))
+    return max(1, min(32, cover.height * cover.width * item // (32 * _THREAD_BYTES)))
 
 
-def add_formula(program: Program, problem: Fused, operands: Sequence[Any], outputs: Sequence[Pointer]) -> None:
+def add_formula(
+    program: Program, problem: Fused, operands: Sequence[Any], outputs: Sequence[Pointer]
+) -> None:
     given = tuple(view is not None for view in problem.inputs)
     views = [*filter(None, problem.inputs), *problem.results]
     formula = written(problem.formula, problem.dtype, problem.accumulator, given, False)
-    item, reduces = max(itemsize(view.dtype) for view in views if _varying(view) > 1 or view is views[-1]), len(formula.passes) > 1
+    item, reduces = (
+        max(itemsize(view.dtype) for view in views if _varying(view) > 1 or view is views[-1]),
+        len(formula.passes) > 1,
+    )
     item = max(2, min(item, itemsize(problem.accumulator)))
-    cover = _cover(views, problem.axes if reduces else None, TUNE.get("tile", _TILE_BYTES) // item, TUNE.get("line", _LINE) // item)
+    cover = _cover(views, problem.axes if reduces else None, _TILE_BYTES // item, _LINE // item)
     rows, columns = _length(cover.rows), _length(cover.columns)
     if reduces and columns > cover.width:
         whole = cover._replace(width=power_of_two(columns))
         lone = ceil_div(rows, cover.height) < program.card.processors // 2
         limit = _LONE_BYTES // item if lone else _REGISTER_BYTES // itemsize(problem.accumulator)
-        if whole.height * whole.width <= TUNE.get("limit", limit):
+        if whole.height * whole.width <= limit:
             cover = whole
         else:
             formula = written(problem.formula, problem.dtype, problem.accumulator, given, True)
-    arrays = [_strided(p, view, i, cover) for i, (p, view) in enumerate(zip([*filter(None, operands), *outputs], views, strict=True))]
+    arrays = [
+        _strided(p, view, i, cover)
+        for i, (p, view) in enumerate(zip([*filter(None, operands), *outputs], views, strict=True))
+    ]
     count, blocks, tiles = sum(given), ceil_div(rows, cover.height), ceil_div(columns, cover.width)
     pairs = list(zip(arrays[count:], formula.depths, strict=True))
     conditions = tuple(view.dtype == "bool" for view in views[:count])
@@ -133,7 +139,7 @@ def add_formula(program: Program, problem: Fused, operands: Sequence[Any], outpu
     if not reduces or tiles == 1:
         program.launch(fused_frame.at_once, blocks * tiles, space=_space(cover, tiles, cover.width), **shared)
         return
-    wanted = ceil_div(TUNE.get("wave", _WAVE) * program.card.processors, blocks)
+    wanted = ceil_div(_WAVE * program.card.processors, blocks)
     part = ceil_div(tiles, max(1, min(wanted, _MOST_PARTIALS // cover.height))) * cover.width
     parts, reductions = ceil_div(columns, part), sum(map(len, formula.passes))
     steps = (1, rows) if cover.height > 1 else (parts, 1)

@@ -58,7 +58,9 @@ def _pointers(array: Strided, space: Space, rows: tensor, left: tensor, stop: te
 
 
 @triton.jit
-def _loaded(inputs: tl.tuple, space: Space, rows: tensor, left: tensor, stop: tensor, F: tl.tuple) -> tl.tuple:
+def _loaded(
+    inputs: tl.tuple, space: Space, rows: tensor, left: tensor, stop: tensor, F: tl.tuple
+) -> tl.tuple:
     operands = ()
     for i in tl.static_range(len(inputs)):
         if inputs[i].pointer.dtype.is_ptr():
@@ -129,7 +131,9 @@ def _share(space: Space) -> tl.tuple:
     """This program's rows and part."""
     program = tl.program_id(0)
     block, part = (program // space.parts).to(space.rows.length.dtype), program % space.parts
-    return block * space.rows.tile + tl.arange(0, space.rows.tile)[:, None], part.to(space.columns.length.dtype)
+    return block * space.rows.tile + tl.arange(0, space.rows.tile)[:, None], part.to(
+        space.columns.length.dtype
+    )
 
 
 class Frame(NamedTuple):
@@ -146,7 +150,14 @@ class Frame(NamedTuple):
 
 @triton.jit
 def _all_passes(
-    inputs: tl.tuple, results: tl.tuple, space: Space, rows: tensor, left: tensor, stop: tensor, F: Frame, FORMULA: constexpr
+    inputs: tl.tuple,
+    results: tl.tuple,
+    space: Space,
+    rows: tensor,
+    left: tensor,
+    stop: tensor,
+    F: Frame,
+    FORMULA: constexpr,
 ) -> None:
     operands, count = _loaded(inputs, space, rows, left, stop, F), space.columns.length.to(F.accumulator)
     known = ()
@@ -159,7 +170,9 @@ def _all_passes(
 
 
 @triton.jit
-def at_once(inputs: tl.tuple, results: tl.tuple, space: Space, F: Frame, FORMULA: constexpr, OVERLAPS: constexpr) -> None:
+def at_once(
+    inputs: tl.tuple, results: tl.tuple, space: Space, F: Frame, FORMULA: constexpr, OVERLAPS: constexpr
+) -> None:
     """A tile is read once. It holds whole rows, unless the formula has no reduction.
 
     `results` has a tuple for each pass.
@@ -197,8 +210,17 @@ def _gathered(partials: Partials, number: constexpr, space: Space, rows: tensor,
 
 @triton.jit
 def _one_tile(
-    inputs: tl.tuple, results: tl.tuple, space: Space, rows: tensor, left: tensor, stop: tensor, known: tl.tuple, states: tl.tuple,
-    F: Frame, FORMULA: constexpr, PASS: constexpr,
+    inputs: tl.tuple,
+    results: tl.tuple,
+    space: Space,
+    rows: tensor,
+    left: tensor,
+    stop: tensor,
+    known: tl.tuple,
+    states: tl.tuple,
+    F: Frame,
+    FORMULA: constexpr,
+    PASS: constexpr,
 ) -> tl.tuple:
     operands, count = _loaded(inputs, space, rows, left, stop, F), space.columns.length.to(F.accumulator)
     merged = ()
@@ -213,10 +235,16 @@ def _one_tile(
 
 @triton.jit
 def one_pass(
-    inputs: tl.tuple, results: tl.tuple, space: Space, partials: Partials,
-    F: Frame, FORMULA: constexpr, PASS: constexpr, OVERLAPS: constexpr,
+    inputs: tl.tuple,
+    results: tl.tuple,
+    space: Space,
+    partials: Partials,
+    F: Frame,
+    FORMULA: constexpr,
+    PASS: constexpr,
+    OVERLAPS: constexpr,
 ) -> None:
-    """For rows that no tile holds. It finishes the earlier passes' reductions, and leaves its own in parts."""
+    """For rows that no tile holds. It finishes the earlier reductions, and leaves its own in parts."""
     rows, part = _share(space)
     wait_for_turn(OVERLAPS)
     known = ()
@@ -240,11 +268,17 @@ def one_pass(
     pointers = partials.pointer + rows.to(tl.int64) * partials.row_stride + part * partials.part_stride
     for i in tl.static_range(len(states)):
         for half in tl.static_range(2 if F.passes[PASS][i] == _EXPONENTIALS else 1):
-            tl.store(pointers + (2 * (len(known) + i) + half) * partials.stride, states[i][half], rows < space.rows.length)
+            tl.store(
+                pointers + (2 * (len(known) + i) + half) * partials.stride,
+                states[i][half],
+                rows < space.rows.length,
+            )
 
 
 @triton.jit
-def look_up(table: tensor, step: tensor, codes: Strided, out: Strided, space: Space, OVERLAPS: constexpr) -> None:
+def look_up(
+    table: tensor, step: tensor, codes: Strided, out: Strided, space: Space, OVERLAPS: constexpr
+) -> None:
     rows, part = _share(space)
     left = part * space.columns.tile
     wait_for_turn(OVERLAPS)

@@ -11,7 +11,9 @@ from arrayops_kernels.cuda.program import Card, Program
 Recipe: TypeAlias = Callable[[Card], Program]
 
 
-def _kernel(name: str, solves: Any, refusal: Callable[[Any], str | None], add: Callable[[Any, Program], None]) -> Kernel[Any, Recipe]:
+def _kernel(
+    name: str, solves: Any, refusal: Callable[[Any], str | None], add: Callable[[Any, Program], None]
+) -> Kernel[Any, Recipe]:
     def program_for(problem: Problem, card: Card) -> Program:
         program = Program(problem, card)
         add(problem, program)

@@ -1,8 +1,8 @@
-"""The exact inner loop over a quantized weight, in which a thread loads just what the tensor cores want from it.
+"""The exact inner loop over a quantized weight, in which a thread loads just what the tensor cores want.
 
-The order of K within a product is free, and so is that of the channels. So a thread takes a quarter of a group
-for a few neighbouring channels, which is one wide load, and nothing passes through shared memory. The reshapes
-only tell Triton that this is the tensor cores' layout: were it not, the results would be the same, and slower.
+The order of K within a product is free, and so is that of the channels. So a thread takes a quarter of a
+group for a few neighbouring channels, which is one wide load, and nothing passes through shared memory. The
+reshapes only tell Triton that this is the tensor cores' layout: a wrong one would cost speed, not values.
 """
 
 import triton
@@ -13,9 +13,18 @@ from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.common import locate
 from arrayops_kernels.cuda.compiler import TRITON
 from arrayops_kernels.cuda.tiles import Rows, Tile, numbered
-from arrayops_kernels.cuda.weights import PAIRS, TILE, Weight, factors, levels, load_codes, load_factors, unpaired
+from arrayops_kernels.cuda.weights import (
+    PAIRS,
+    TILE,
+    Weight,
+    factors,
+    levels,
+    load_codes,
+    load_factors,
+    unpaired,
+)
 
-# The neighbouring columns that Triton gives one thread in a product with decoded levels. A wrong guess costs only speed.
+# The neighbouring columns that Triton gives one thread in a product with decoded levels.
 _ADJACENT = constexpr(4 if TRITON < (3, 8) else 2)
 
 
@@ -52,7 +61,7 @@ def _exact_dot(a: tensor, b: tensor) -> tensor:
 
 @triton.jit
 def _lanes(COUNT: constexpr, T: Tile) -> tl.tuple:
-    """A column with `COUNT` entries for each thread: which it is, the warp, and the lane as `divmod(lane, 4)`."""
+    """A column with `COUNT` entries for each thread: which it is, the warp, and `divmod(lane, 4)`."""
     i = tl.arange(0, COUNT * 32 * T.warps)[:, None]
     return i // (32 * T.warps), i // 32 % T.warps, i // 4 % 8, i % 4
 
@@ -73,13 +82,15 @@ def _spread(x: tensor, T: Tile) -> tensor:
 @triton.jit
 def _by_row(x: tensor, ADJACENT: constexpr, T: Tile, C: Coding) -> tensor:
     """From each thread's activations to the right operand, in an order of K that moves none of them."""
-    x = tl.reshape(x, T.rows // 8, C.group // 4 // x.shape[1], T.warps, 8, 4, x.shape[1] // ADJACENT, ADJACENT)
+    x = tl.reshape(
+        x, T.rows // 8, C.group // 4 // x.shape[1], T.warps, 8, 4, x.shape[1] // ADJACENT, ADJACENT
+    )
     return tl.reshape(tl.permute(x, 2, 1, 5, 4, 6, 0, 3), T.warps, C.group, T.rows)
 
 
 @triton.jit
 def _group_places(left: tensor, i: tensor, step: constexpr, COUNT: constexpr, T: Tile, C: Coding) -> tl.tuple:
-    """For `COUNT` loads of each channel: the channels, the warp's first group and the present one, and the pairs."""
+    """For `COUNT` loads of each channel: the channels, the warp's first and present groups, the pairs."""
     steps: constexpr = T.depth // C.group // T.warps
     own: constexpr = 4 if T.channels > TILE else 2
     entry, warp, eighth, quarter = _lanes(T.channels // (8 * own) * COUNT, T)
@@ -89,7 +100,9 @@ def _group_places(left: tensor, i: tensor, step: constexpr, COUNT: constexpr, T:
 
 
 @triton.jit
-def _load_groups(rows: Rows, weight: Weight, left: tensor, i: tensor, stop: tensor, T: Tile, C: Coding) -> tl.tuple:
+def _load_groups(
+    rows: Rows, weight: Weight, left: tensor, i: tensor, stop: tensor, T: Tile, C: Coding
+) -> tl.tuple:
     """For each of a warp's groups in step `i`: the codes, the factors and the activations."""
     steps: constexpr = T.depth // C.group // T.warps
     words: constexpr = (C.group // 8 * C.planes[0].width + PAIRS - 1) // PAIRS
@@ -119,7 +132,17 @@ def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) 
         planes, units, b = loaded[step]
         _, _, groups, pairs = _group_places(0, i, step, words, T, C)
         a = unpaired(levels(planes, groups, pairs, C.group // 8 // words, C.zero, narrow, C), narrow)
-        a = tl.reshape(a, T.channels // (8 * own), words, T.warps, 8, 4, own, C.group // 4 // words // _ADJACENT, _ADJACENT)
+        a = tl.reshape(
+            a,
+            T.channels // (8 * own),
+            words,
+            T.warps,
+            8,
+            4,
+            own,
+            C.group // 4 // words // _ADJACENT,
+            _ADJACENT,
+        )
         a = tl.reshape(tl.permute(a, 2, 0, 5, 3, 1, 6, 4, 7), T.warps, T.channels, C.group)
         scales, offsets = factors(units, _group_places(0, i, step, 1, T, C)[2], C)
         total += _exact_dot(a, _by_row(b, _ADJACENT, T, C)) * _spread(scales, T)
@@ -129,7 +152,9 @@ def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) 
 
 
 @triton.jit
-def by_groups(rows: Rows, weight: Weight, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding) -> tensor:
+def by_groups(
+    rows: Rows, weight: Weight, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding
+) -> tensor:
     """Exact, for few rows: each group's levels meet `x`, and its scale multiplies the float32 sum.
 
     The warps share out K, so that few channels keep a multiprocessor busy.

@@ -8,7 +8,20 @@ import struct
 from typing import NamedTuple
 
 from arrayops_kernels.cpu.program import Tables, word
-from arrayops_kernels.cpu.staging import I32, Value, Variable, Word, call, loop, read, select, stack, store, when, write
+from arrayops_kernels.cpu.staging import (
+    I32,
+    Value,
+    Variable,
+    Word,
+    call,
+    loop,
+    read,
+    select,
+    stack,
+    store,
+    when,
+    write,
+)
 from arrayops_kernels.cuda import blas
 from arrayops_kernels.cuda.compiler import compiled
 from arrayops_kernels.cuda.driver import driver, loaded, setting_up
@@ -18,7 +31,6 @@ _ARGUMENTS = 16  # Those of `cublasLtMatmul`. A function that takes fewer ignore
 _MOST_WORDS = 4096  # Two for each argument of a kernel, which has a few for each of up to 64 axes.
 _STREAM, _BLOCK = -1, -2  # What a patch may add, besides a buffer's address.
 _MAY_OVERLAP = [6, 1, *[0] * 7]  # A `CUlaunchAttribute`: programmatic stream serialization.
-_HIDDEN = 2  # Pointers to scratch that Triton appends to a kernel's arguments.
 (_FLOAT_ONE,) = struct.unpack("I", struct.pack("f", 1.0))
 
 
@@ -72,13 +84,11 @@ class Linked:
 
     Attributes:
         address: What `run` takes. It lasts as long as this object.
-        scratch: The bytes that a call needs.
     """
 
     def __init__(self, program: Program, context: int) -> None:
         self._tables, self._card, self._context = Tables(), program.card, context
         self._described: list[blas.Described] = []
-        self.scratch, self.launches = program.scratch, len(program.steps)
         with setting_up(context):
             calls = [self._kernel(s) if isinstance(s, Launch) else self._gemm(s) for s in program.steps]
         switching = map(driver().address, ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"))
@@ -88,27 +98,41 @@ class Linked:
         binary, block = compiled(launch, self._card.architecture), _Block()
         assert launch.programs < 1 << 31
         values = [_word(leaf) for _, leaf in leaves(launch.ordered) if not isinstance(leaf, Fixed)]
-        parameters = block.add(*[block.add(value) for value in (*values, *[0] * _HIDDEN)])
-        sizes = struct.unpack("4q", struct.pack("8I", launch.programs, 1, 1, binary.threads, 1, 1, binary.shared, 0))
-        config = block.add(*sizes, _Relative(_STREAM), self._tables.add(_MAY_OVERLAP), int(self._card.overlaps))
+        values += [0] * (binary.parameters - len(values))
+        parameters = block.add(*map(block.add, values))
+        sizes = struct.unpack(
+            "4q", struct.pack("8I", launch.programs, 1, 1, binary.threads, 1, 1, binary.shared, 0)
+        )
+        config = block.add(
+            *sizes, _Relative(_STREAM), self._tables.add(_MAY_OVERLAP), int(self._card.overlaps)
+        )
         function = loaded(binary.cubin, binary.name, binary.shared, self._context)
         return block.call(self._tables, driver().address("cuLaunchKernelEx"), config, function, parameters, 0)
 
     def _gemm(self, gemm: Gemm) -> _Call:
-        described, one, zero = blas.Described(gemm, self._context), self._tables.add([_FLOAT_ONE]), self._tables.add([0])
+        described, one, zero = (
+            blas.Described(gemm, self._context),
+            self._tables.add([_FLOAT_ONE]),
+            self._tables.add([0]),
+        )
         self._described.append(described)
         a, b, out = (
             (_word(matrices.pointer), layout)
             for matrices, layout in zip((*described.factors, gemm.out), described.layouts, strict=True)
         )
-        arguments = described.handle, described.product, one, *a, *b, zero, *out, *out, described.algorithm
-        arguments += _word(gemm.workspace), described.workspace, _Relative(_STREAM)
-        return _Block().call(self._tables, blas.library().address("cublasLtMatmul"), *arguments)
+        front = described.handle, described.product, one, *a, *b, zero, *out, *out, described.algorithm
+        back = _word(gemm.workspace), described.workspace, _Relative(_STREAM)
+        return _Block().call(self._tables, blas.library().address("cublasLtMatmul"), *front, *back)
 
 
 def run(linked: Value, buffers: Value, stream: Value) -> Value:
-    """The status of the first call that fails, or 0. `buffers` has a word for each input, output and the scratch."""
-    header, block, current, status = read(_Header, linked), stack(8 * _MOST_WORDS), write([0]), Variable(I32(0))
+    """The status of the first call that fails, or 0. `buffers` has the inputs, outputs and scratch."""
+    header, block, current, status = (
+        read(_Header, linked),
+        stack(8 * _MOST_WORDS),
+        write([0]),
+        Variable(I32(0)),
+    )
     call(header.current, current)
     elsewhere = word(current, 0) != header.context
     with when(elsewhere):

@@ -11,11 +11,10 @@ from arrayops_kernels.cuda.common import chosen, locate, value_of, wait_for_turn
 from arrayops_kernels.cuda.lanes import by_groups
 from arrayops_kernels.cuda.stacks import Operand, Stack, matrix_of
 from arrayops_kernels.cuda.tiles import Rows, Tile, numbered
-from arrayops_kernels.cuda.weights import Weight, factors, load_factors, vanishing
+from arrayops_kernels.cuda.weights import Weight, factors, load_factors
 
 _BAND = constexpr(8)  # Blocks of rows that go through the channels together, so that L2 holds both operands.
-_LARGEST_HALF = constexpr(65504.0)
-_INFINITY = constexpr(float("inf"))
+_LARGEST_HALF, _SMALLEST_HALF = constexpr(65504.0), constexpr(2.0**-24)
 _CHECKED = constexpr(128)  # Groups at a time.
 
 
@@ -27,7 +26,6 @@ class Product(NamedTuple):
         places: The number of rows, or the length of `routes`.
         parts: The programs that share K. Each takes `part` columns, and its sums lie `channels` further on.
         run: Columns after which the sums start afresh, to keep their rounding small, or None.
-        careful: If it has rows, the tile with which to compute again what float16 may have spoilt.
     """
 
     x: Operand
@@ -44,7 +42,6 @@ class Product(NamedTuple):
     parts: Any
     part: Any
     run: Any
-    careful: Tile
 
 
 @triton.jit
@@ -54,10 +51,19 @@ def _offsets(p: Product, operand: Operand, matrix: tensor, rows: tensor, channel
 
 
 @triton.jit
-def _sums(
-    p: Product, weight: tl.tuple, matrix: tensor, first: tensor, left: tensor, part: tensor,
-    T: Tile, C: Coding, MULTIPLY: constexpr,
-) -> tensor:
+def _tile(
+    p: Product,
+    weight: tl.tuple,
+    valid: tensor,
+    matrix: tensor,
+    first: tensor,
+    left: tensor,
+    part: tensor,
+    T: Tile,
+    C: Coding,
+    MULTIPLY: constexpr,
+    ACTIVATION: constexpr,
+) -> None:
     x = p.x.pointer + locate(matrix, p.matrix_extents, p.x.matrices)
     rows, start = Rows(x, p.row_extents, p.x.rows, p.x.step, p.routes, first, p.places), part * p.part
     stop = tl.minimum(start + p.part, p.depth)
@@ -67,13 +73,7 @@ def _sums(
         y = tl.zeros((T.channels, T.rows), tl.float32)
         for k in range(start, stop, p.run):
             y += MULTIPLY(rows, weight, left, k, tl.minimum(k + p.run, stop), T, C)
-    return y
 
-
-@triton.jit
-def _finish(
-    p: Product, y: tensor, valid: tensor, matrix: tensor, first: tensor, left: tensor, part: tensor, T: Tile, ACTIVATION: constexpr
-) -> None:
     numbers, there = numbered(p.routes, first + tl.arange(0, T.rows)[None, :], p.places)
     channels = left + tl.arange(0, T.channels)[:, None]
     if p.scale is not None:
@@ -90,28 +90,14 @@ def _finish(
 
 
 @triton.jit
-def _redo(
-    p: Product, weight: Weight, valid: tensor, matrix: tensor, top: tensor, bottom: tensor, left: tensor, right: tensor, part: tensor,
-    C: Coding, ACTIVATION: constexpr,
-) -> None:
-    """A block of the result, in exact arithmetic."""
-    for channel in range(left, tl.minimum(right, p.channels), p.careful.channels):
-        for row in range(top, tl.minimum(bottom, p.places), p.careful.rows):
-            y = _sums(p, weight, matrix, row, channel, part, p.careful, C, by_groups)
-            _finish(p, y, valid, matrix, row, channel, part, p.careful, ACTIVATION)
-
-
-@triton.jit
-def _task(
-    p: Product, to_index: tensor, matrix: tensor, first: tensor, left: tensor, part: tensor,
-    T: Tile, C: Coding, MULTIPLY: constexpr, ACTIVATION: constexpr,
-) -> None:
+def _weight_of(p: Product, matrix: tensor, first: tensor, C: Coding) -> tl.tuple:
+    """`matrix_of` the tile that starts at place `first`, and whether any row lies there."""
+    to_index, there = 0, True
+    if p.routes is not None:
+        leader = tl.load(p.routes + first)
+        to_index, there = locate(tl.maximum(leader, 0), p.row_extents, p.stack.index.rows), leader >= 0
     weight, valid = matrix_of(p.stack, p.matrix_extents, matrix, to_index, C)
-    y = _sums(p, weight, matrix, first, left, part, T, C, MULTIPLY)
-    if p.careful.rows > 0 and tl.max(~(tl.abs(y) < _INFINITY)) != 0:
-        _redo(p, weight, valid, matrix, first, first + T.rows, left, left + T.channels, part, C, ACTIVATION)
-    else:
-        _finish(p, y, valid, matrix, first, left, part, T, ACTIVATION)
+    return weight, valid, there
 
 
 @triton.jit
@@ -126,13 +112,9 @@ def product(
     height = tl.minimum(row_blocks - top, _BAND)
     first, left = (top + task % height) * T.rows, task // height * T.channels
     wait_for_turn(OVERLAPS)
-    if p.routes is None:
-        _task(p, 0, matrix, first, left, part, T, C, MULTIPLY, ACTIVATION)
-    else:
-        leader = tl.load(p.routes + first)
-        if leader >= 0:
-            to_index = locate(leader, p.row_extents, p.stack.index.rows)
-            _task(p, to_index, matrix, first, left, part, T, C, MULTIPLY, ACTIVATION)
+    weight, valid, there = _weight_of(p, matrix, first, C)
+    if there:
+        _tile(p, weight, valid, matrix, first, left, part, T, C, MULTIPLY, ACTIVATION)
 
 
 @triton.jit
@@ -143,24 +125,29 @@ def _outside_float16(weight: Weight, left: tensor, T: Tile, C: Coding) -> tensor
         groups = first + tl.arange(0, _CHECKED)[:, None]
         scales, offsets = factors(load_factors(weight, channels, groups, groups, C), groups, C)
         outside |= tl.abs(scales) * C.peak + tl.abs(offsets) > _LARGEST_HALF
-        if C.exponents:
-            outside |= vanishing(scales)
+        if (
+            C.exponents
+        ):  # Other scales are multiples of the smallest. The lowest exponent is a block of zeros'.
+            outside |= (scales < _SMALLEST_HALF) & (scales.to(tl.int32, bitcast=True) > 0x00200000)
     return tl.max(outside) != 0
 
 
 @triton.jit
-def mend(p: Product, T: Tile, C: Coding, ACTIVATION: constexpr, OVERLAPS: constexpr) -> None:
-    """After cuBLAS's product in float16: compute again any channels whose weights are outside its range.
+def mend(p: Product, height: tensor, T: Tile, C: Coding, ACTIVATION: constexpr, OVERLAPS: constexpr) -> None:
+    """After a product in float16: compute exactly any channels whose weights are outside its range.
 
-    It looks at the scales while that product runs, which has waited for whatever wrote them.
+    A program answers for `height` places. It looks at the scales while the kernel before it runs, which has
+    waited for whatever wrote them.
     """
-    channel_blocks = tl.cdiv(p.channels, T.channels)
-    matrix, left = tl.program_id(0) // channel_blocks, tl.program_id(0) % channel_blocks * T.channels
-    weight, valid = matrix_of(p.stack, p.matrix_extents, matrix, 0, C)
-    outside = _outside_float16(weight, left, T, C)
+    row_blocks, channel_blocks = tl.cdiv(p.places, height), tl.cdiv(p.channels, T.channels)
+    task, left = tl.program_id(0) // channel_blocks, tl.program_id(0) % channel_blocks * T.channels
+    matrix, top = task // row_blocks, task % row_blocks * height
+    weight, valid, there = _weight_of(p, matrix, top, C)
+    outside = there and _outside_float16(weight, left, T, C)
     wait_for_turn(OVERLAPS)
     if outside:
-        _redo(p, weight, valid, matrix, left * 0, p.places, left, left + T.channels, left * 0, C, ACTIVATION)
+        for first in range(top, top + height, T.rows):
+            _tile(p, weight, valid, matrix, first, left, left * 0, T, C, by_groups, ACTIVATION)
 
 
 @triton.jit

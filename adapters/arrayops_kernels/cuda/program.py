@@ -169,7 +169,9 @@ class Program:
         self.scratch += length + -length % _SCRATCH_ALIGNMENT
         return Pointer(len(self.views), dtype, offset=offset)
 
-    def launch(self, function: Any, programs: int, warps: int = 4, registers: int | None = None, **arguments: Any) -> None:
+    def launch(
+        self, function: Any, programs: int, warps: int = 4, registers: int | None = None, **arguments: Any
+    ) -> None:
         arguments["OVERLAPS"] = self.card.overlaps
         self.steps.append(Launch(function, programs, arguments, warps, registers))
 

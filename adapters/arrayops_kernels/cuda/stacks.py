@@ -78,4 +78,6 @@ def first_matrix(
         rows, columns = (steps[0], TILE_ROWS), (Fixed(TILE_ROWS), 1)
         return Dense(pointers[0], *(columns if flipped else rows), *(rows if flipped else columns), count)
     tiles, spans = views[0].shape[-3:-1]
-    return Weight(pointers[0], pointers[1], steps[0], steps[1], size(spans * coding_of(layout).groups), size(tiles - 1))
+    return Weight(
+        pointers[0], pointers[1], steps[0], steps[1], size(spans * coding_of(layout).groups), size(tiles - 1)
+    )

@@ -14,7 +14,6 @@ from arrayops_kernels.cuda.common import locate
 from arrayops_kernels.cuda.weights import Weight, values
 
 
-
 class Tile(NamedTuple):
     """A program's share of the result, and the columns of K that it takes in one step.
 
@@ -101,7 +100,9 @@ def plain_values(weight: Dense, channels: tensor, k: tensor, stop: tensor, T: Ti
 
 
 @triton.jit
-def _factor(weight: tl.tuple, left: tensor, k: tensor, stop: tensor, T: Tile, C: Coding, FLIPPED: constexpr) -> tensor:
+def _factor(
+    weight: tl.tuple, left: tensor, k: tensor, stop: tensor, T: Tile, C: Coding, FLIPPED: constexpr
+) -> tensor:
     channels = left + tl.arange(0, T.channels)
     if C.bits == 0:
         a = plain_values(weight, channels, k, stop, T).to(T.operands)
@@ -111,13 +112,23 @@ def _factor(weight: tl.tuple, left: tensor, k: tensor, stop: tensor, T: Tile, C:
         a = tl.trans(tl.where(stored[:, None] < stop, a, 0.0) if T.ragged else a)
     else:  # The order of the channels is free: those that one thread holds are neighbours, and so one load.
         a = values(weight, channels, k // T.depth * (T.depth // C.group), T.depth, T.operands, C)
-        a = tl.reshape(tl.permute(tl.reshape(a, T.warps, 8, T.channels // (16 * T.warps), 2, T.depth), 2, 0, 3, 1, 4), a.shape)
+        a = tl.reshape(
+            tl.permute(tl.reshape(a, T.warps, 8, T.channels // (16 * T.warps), 2, T.depth), 2, 0, 3, 1, 4),
+            a.shape,
+        )
     return a
 
 
 @triton.jit
 def _by_values(
-    rows: Rows, weight: tl.tuple, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding, FLIPPED: constexpr
+    rows: Rows,
+    weight: tl.tuple,
+    left: tensor,
+    start: tensor,
+    stop: tensor,
+    T: Tile,
+    C: Coding,
+    FLIPPED: constexpr,
 ) -> tensor:
     x, there = _starts(rows, tl.arange(0, T.rows)[None, :])
     depth = tl.arange(0, T.depth)[:, None]
@@ -125,7 +136,9 @@ def _by_values(
     total = tl.zeros((T.channels, T.rows), tl.int32 if T.operands.is_int() else tl.float32)
     for i in tl.range(start // T.depth, tl.cdiv(stop, T.depth), num_stages=T.stages):
         if T.drains:
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+            tl.inline_asm_elementwise(
+                "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
+            )
         k = i * T.depth
         b = _load(x + tl.cast(k, tl.int64) * rows.step, there, k + depth, stop, T).to(T.operands)
         a = _factor(weight, left, tl.cast(k, stop.dtype), stop, T, C, FLIPPED)
@@ -137,19 +150,25 @@ def _by_values(
 
 
 @triton.jit
-def by_values(rows: Rows, weight: tl.tuple, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding) -> tensor:
+def by_values(
+    rows: Rows, weight: tl.tuple, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding
+) -> tensor:
     """The weight, which may be dense, is brought to `T.operands` a step at a time."""
     return _by_values(rows, weight, left, start, stop, T, C, False)
 
 
 @triton.jit
-def by_columns(rows: Rows, weight: Weight, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding) -> tensor:
+def by_columns(
+    rows: Rows, weight: Weight, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding
+) -> tensor:
     """`by_values`, where the channels are a quantized weight's stored columns."""
     return _by_values(rows, weight, left, start, stop, T, C, True)
 
 
 @triton.jit
-def by_parts(rows: Rows, weight: Dense, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding) -> tensor:
+def by_parts(
+    rows: Rows, weight: Dense, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding
+) -> tensor:
     """Adds up a product that was split along K. A row of `x` has its parts one after another."""
     x, there = _starts(rows, tl.arange(0, T.rows)[None, :])
     channels = left + tl.arange(0, T.channels)[:, None]

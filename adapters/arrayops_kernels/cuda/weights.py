@@ -98,8 +98,10 @@ def _as_floats(bytes: tensor, selector: tensor, ZERO: constexpr, WIDE: constexpr
 
 @triton.jit
 def _in_place(words: tensor, shift: tensor, second: tensor, ZERO: constexpr, C: Coding) -> tensor:
-    """`_as_floats` for codes that lie `shift` bits up in their bytes. float16 has room to leave them there."""
-    both = _pick(words, 0x64, second * 0x0202 + 0x4140) & (((1 << C.bits) - 1 << shift) * 0x10001 | 0x64006400)
+    """`_as_floats` for codes that lie `shift` bits up in their bytes. float16 can leave them there."""
+    both = _pick(words, 0x64, second * 0x0202 + 0x4140) & (
+        ((1 << C.bits) - 1 << shift) * 0x10001 | 0x64006400
+    )
     start = -(1024 >> shift) - ZERO
     return _fma(both, (15 - shift << 10) * 0x10001, _twice(start.to(tl.float32), tl.float16), tl.float16)
 
@@ -112,7 +114,9 @@ def _in_chunk(groups: tensor, pairs: tensor, C: Coding) -> tensor:
 
 
 @triton.jit
-def load_codes(weight: Weight, rows: tensor, groups: tensor, pairs: tensor, COUNT: constexpr, C: Coding) -> tl.tuple:
+def load_codes(
+    weight: Weight, rows: tensor, groups: tensor, pairs: tensor, COUNT: constexpr, C: Coding
+) -> tl.tuple:
     """Each plane's words, on a new last axis, for `COUNT` pairs from number `pairs` of `groups` on.
 
     The pairs start on a multiple of `COUNT` and lie in one chunk. Groups past the row's end have codes of 0.
@@ -129,13 +133,21 @@ def load_codes(weight: Weight, rows: tensor, groups: tensor, pairs: tensor, COUN
 
 @triton.jit
 def levels(
-    planes: tl.tuple, groups: tensor, pairs: tensor, COUNT: constexpr, ZERO: constexpr, DTYPE: constexpr, C: Coding
+    planes: tl.tuple,
+    groups: tensor,
+    pairs: tensor,
+    COUNT: constexpr,
+    ZERO: constexpr,
+    DTYPE: constexpr,
+    C: Coding,
 ) -> tensor:
     """The codes that `load_codes` gave, less `ZERO`, with the `COUNT` pairs on the last axis."""
     pair = tl.expand_dims(_in_chunk(groups, pairs, C), -1) + tl.arange(0, COUNT)
     quad, second = pair >> 1, pair & 1
     if DTYPE.is_fp16() and len(C.planes) == 1 and C.bits < 8 and len(C.table) == 0:
-        found = _in_place(_repeated(planes[0], COUNT // planes[0].shape[-1]), quad * C.bits % 8, second, ZERO, C)
+        found = _in_place(
+            _repeated(planes[0], COUNT // planes[0].shape[-1]), quad * C.bits % 8, second, ZERO, C
+        )
     else:
         bytes, selector = _as_bytes(planes, quad, second, COUNT, C)
         found = _as_floats(bytes, selector, ZERO, C.bits == 8 or len(C.table) > 0, DTYPE)
@@ -166,7 +178,7 @@ def _position(groups: tensor, F: Factor, C: Coding) -> tensor:
 
 @triton.jit
 def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C: Coding) -> tl.tuple:
-    """For each of `C.factors`, the units that hold it. `spans` has any group of the same span as each of `groups`."""
+    """The units that hold each of `C.factors`. `spans` has any group of the same span as each of `groups`."""
     records = weight.scales + _row_offsets(rows, weight.scales_stride, weight.last_tile)
     if C.groups == 1:
         spans = groups
@@ -183,7 +195,10 @@ def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C:
 def _factor(units: tl.tuple, groups: tensor, AT: constexpr, C: Coding) -> tensor:
     stored = units[AT].to(tl.int32)
     if C.groups > 1:  # A byte in the mantissa of 2 ** 15 converts faster than by instruction. Nothing rounds.
-        block, shift = units[AT + 1].to(tl.float16, bitcast=True).to(tl.float32), _position(groups, C.factors[AT], C) % C.unit
+        block, shift = (
+            units[AT + 1].to(tl.float16, bitcast=True).to(tl.float32),
+            _position(groups, C.factors[AT], C) % C.unit,
+        )
         if C.factors[AT].bits <= 4:  # A wider one has a byte to itself.
             stored = stored >> shift % 8 & 0x0F0F
         raised = _pick(stored, 0x47000000, 0x7404 + shift // 8 * 16).to(tl.float32, bitcast=True)
@@ -210,34 +225,35 @@ def _rounded_twice(x: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
-def vanishing(scales: tensor) -> tensor:
-    """Which powers of two are below float16's range. The very lowest is that of a block of zeros."""
-    return (scales < 2.0**-24) & (scales.to(tl.int32, bitcast=True) > 0x00200000)
-
-
-@triton.jit
 def _scaled(found: tensor, scales: tensor, offsets: tensor, DTYPE: constexpr, C: Coding) -> tensor:
     """Pairs of 16-bit values from pairs of levels around `C.centre`, with each group on the last axis.
 
-    Such levels keep a rounded offset from cancelling against a rounded product. What float16 cannot hold comes
-    out not finite, at either end of its range.
+    Such levels keep a rounded offset from cancelling against a rounded product.
     """
-    if C.exponents and DTYPE.is_fp16():
-        scales = tl.where(vanishing(scales), float("nan"), scales)
     added = _twice(0.0, DTYPE)
     if C.offsets:
         added = tl.expand_dims(_rounded_twice((C.centre - C.zero) * scales - offsets, DTYPE), -1)
     stored: constexpr = DTYPE.is_fp16() and C.groups == 1 and not C.exponents
-    return _fma(found, tl.expand_dims(_twice(scales, DTYPE) if stored else _rounded_twice(scales, DTYPE), -1), added, DTYPE)
+    return _fma(
+        found,
+        tl.expand_dims(_twice(scales, DTYPE) if stored else _rounded_twice(scales, DTYPE), -1),
+        added,
+        DTYPE,
+    )
 
 
 @triton.jit
-def values(weight: Weight, rows: tensor, first: tensor, COLUMNS: constexpr, DTYPE: constexpr, C: Coding) -> tensor:
+def values(
+    weight: Weight, rows: tensor, first: tensor, COLUMNS: constexpr, DTYPE: constexpr, C: Coding
+) -> tensor:
     """`(len(rows), COLUMNS)`, from the group `first` on. float32 is exact, and the others round twice."""
     count: constexpr = rows.shape[0]
     wide: constexpr = DTYPE.is_fp32()
     paired: constexpr = tl.float16 if wide else DTYPE
-    chunks, start = first + 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :], tl.zeros((1, 1), tl.int32)
+    chunks, start = (
+        first + 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :],
+        tl.zeros((1, 1), tl.int32),
+    )
     planes = load_codes(weight, rows[:, None], chunks, start, PAIRS, C)
     found = levels(planes, chunks, start, PAIRS, C.zero if wide else C.centre, paired, C)
     found = tl.reshape(found, count, COLUMNS // C.group, C.group // 2)

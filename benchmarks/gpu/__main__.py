@@ -1,0 +1,44 @@
+"""The command line."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+import cupy
+
+import arrayops as ao
+from benchmarks.options import count, shape
+from benchmarks.report import Report, say
+
+SUITES = ("quantized", "products", "dense", "overheads")
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Three frameworks share the card.
+parser = argparse.ArgumentParser("python -m benchmarks.gpu", description="Race arrayops on a CUDA GPU.")
+add = parser.add_argument
+add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+add(
+    "--formats",
+    nargs="+",
+    default=("q4_0", "q4_k", "q8_0"),
+    type=str.lower,
+    choices=ao.formats(),
+    metavar="FORMAT",
+)
+add("--shapes", nargs="+", default=(), type=shape, help="a weight's NxK, or a dense op's shape")
+add("--rows", nargs="+", default=(1, 4, 16, 32, 64, 512, 4096), type=count, help="rows of activations")
+add("--no-jax", dest="jax", action="store_false", help="leave out JAX, as an interface and as a peer")
+options = parser.parse_args()
+if unknown := [suite for suite in options.suites if suite not in SUITES]:
+    parser.error(f"the suites are {', '.join(SUITES)}, not {unknown[0]!r}")
+
+options.card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+others = ", ".join(f"{name} {version(name)}" for name in ("triton", "torch", *["jax"] * options.jax))
+say(f"# arrayops on an {options.card}")
+say(f"CuPy {cupy.__version__}, {others}. A ratio above 1 means that arrayops is the faster.")
+report = Report()
+for suite in options.suites or SUITES:
+    import_module(f"benchmarks.gpu.{suite}").run(options, report)
+say(f"In all: {report.met} targets met, {report.missed} missed, {report.wrong} wrong outputs.")
+sys.exit(int(report.wrong > 0))

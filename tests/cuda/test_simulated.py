@@ -1,0 +1,27 @@
+"""The CUDA kernels with no GPU. Each run has its own process, since Triton picks its mode on import."""
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton is only for Linux")
+
+CASES = "tests/cuda/kernel_cases.py"
+CONFORMANCE = "conformance/arrayops_conformance"
+DENSE = "test_each_map or test_each_reduction or test_rows_with"
+
+
+@pytest.mark.parametrize("some", [DENSE, f"not ({DENSE})"], ids=["formulas", "products"])
+def test_in_the_interpreter(python, some):
+    python("-m", "pytest", CASES, "-k", some, ARRAYOPS_TEST_GPU="interpreted", TRITON_INTERPRET=1)
+
+
+@pytest.mark.parametrize("some", [DENSE, f"not ({DENSE})"], ids=["formulas", "products"])
+def test_through_the_compiler(python, some):
+    python("-m", "pytest", CASES, "-k", some, ARRAYOPS_TEST_GPU=90)
+
+
+@pytest.mark.parametrize(
+    ("file", "some"), [("test_matmul_arithmetic.py", ""), ("", "out_of_range or every_element")]
+)
+def test_conformance_in_the_interpreter(python, file, some):
+    options = "-p", "simulator", "--xp", "numpy:interpreted", "-k", some
+    python("-m", "pytest", f"{CONFORMANCE}/{file}", *options, TRITON_INTERPRET=1)
