@@ -83,12 +83,11 @@ def _build(text: int, size: int, context: int) -> int:
 
 @cache
 def _state() -> Any:
-    messages = (
-        FOREVER.add_text(f"arrayops: {text}") for text in ("no memory for scratch", "CUDA refused a launch")
+    no_memory, refused = map(
+        FOREVER.add_text, ("arrayops: no memory for scratch", "arrayops: a CUDA call failed")
     )
-    address = FOREVER.add(
-        State(ctypes.addressof(_buckets), ctypes.cast(_build, ctypes.c_void_p).value, *messages, 0)
-    )
+    build = ctypes.cast(_build, ctypes.c_void_p).value
+    address = FOREVER.add(State(ctypes.addressof(_buckets), build, no_memory, refused, 0))
     binding.add_symbol(handlers.STATE, address)
     return (ctypes.c_int64 * len(State._fields)).from_address(address)
 

@@ -166,7 +166,7 @@ def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *lead
                 f"a run from {first} to {first + length} is out of range for an axis of size {size}"
             )
         key = (*leading, *before, slice(first, first + length), ...)
-        if direct and target.flags.writeable:
+        if direct and not traced and target.flags.writeable:
             target[key] = source
             return target
         if splice and (traced or not isinstance(target, QuantizedArray)):

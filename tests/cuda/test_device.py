@@ -163,7 +163,9 @@ sys.modules["triton"] = None
 x = cupy.ones((40, 64), "float16")
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    print(float(ao.sum(x @ ao.quantize(x, "q4_0").mT, dtype="float32")), *(w.message for w in caught), sep="\\n")
+    print(float(ao.sum(x @ ao.quantize(x, "q4_0").mT, dtype="float32")))
+for warning in caught:
+    print(warning.message)
 """
     total, warning = python("-c", script).splitlines()
     assert total == "102400.0"

@@ -9,6 +9,8 @@ from typing import Any
 from arrayops.extend import Kernel
 from arrayops_kernels.cuda.program import Card, Program
 
+__all__ = ["Card", "Program", "kernels_for"]
+
 _OLDEST = 80  # The first architecture with bfloat16 and asynchronous copies.
 
 

@@ -50,7 +50,7 @@ def _decode(
         found = plain_values(weight, numbers, left, columns, T)
     else:
         found = values(weight, numbers, task % across * (T.depth // C.group), T.depth, tl.float32, C)
-    if rows.pointer is not None or stack.index.pointer is not None:
+    if rows.pointer is not None or stack.choice.pointer is not None:
         found = tl.where(valid, found, tl.full((), float("nan"), found.dtype))
     k = left + tl.arange(0, T.depth)[None, :]
     offsets = locate(matrix, matrix_extents, out.matrices) + locate(places[:, None], row_extents, out.rows)
@@ -68,7 +68,12 @@ def add_decoding(
 ) -> None:
     """`shape` is the number of matrices, and of rows and columns in each."""
     matrices, rows, columns = shape
-    arguments = {"rows": Operand(), "matrix_extents": (), "row_extents": (), "stored": None} | others
+    arguments: dict[str, Any] = {
+        "rows": Operand(),
+        "matrix_extents": (),
+        "row_extents": (),
+        "stored": None,
+    } | others
     tile = _WHOLE if others.get("stored") is None else _SOME
     program.launch(
         _decode,

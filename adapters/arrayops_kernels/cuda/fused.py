@@ -142,10 +142,12 @@ def add_formula(
     wanted = ceil_div(_WAVE * program.card.processors, blocks)
     part = ceil_div(tiles, max(1, min(wanted, _MOST_PARTIALS // cover.height))) * cover.width
     parts, reductions = ceil_div(columns, part), sum(map(len, formula.passes))
-    steps = (1, rows) if cover.height > 1 else (parts, 1)
+    down, across = (1, rows) if cover.height > 1 else (parts, 1)
     partials = Partials(
         program.reserve(2 * reductions * rows * parts, problem.accumulator),
-        *(stride(step, "uint8") for step in (rows * parts, *steps)),
+        stride(rows * parts, "uint8"),
+        stride(down, "uint8"),
+        stride(across, "uint8"),
         size(parts),
         max(_LEAST_COLUMNS, power_of_two(parts)),
     )

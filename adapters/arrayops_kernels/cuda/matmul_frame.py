@@ -83,7 +83,7 @@ def _tile(
         y += value_of(p.bias.pointer, offsets, there & (channels < p.channels)).to(y.dtype)
     if ACTIVATION is not None:
         y = ACTIVATION(y)
-    if p.stack.index.pointer is not None:
+    if p.stack.choice.pointer is not None:
         y = tl.where(valid, y, 0 if y.dtype.is_int() else float("nan"))
     offsets = _offsets(p, p.out, matrix, numbers, channels + part * p.channels)
     tl.store(p.out.pointer + offsets, y, there & (channels < p.channels))
@@ -95,7 +95,7 @@ def _weight_of(p: Product, matrix: tensor, first: tensor, C: Coding) -> tl.tuple
     to_index, there = 0, True
     if p.routes is not None:
         leader = tl.load(p.routes + first)
-        to_index, there = locate(tl.maximum(leader, 0), p.row_extents, p.stack.index.rows), leader >= 0
+        to_index, there = locate(tl.maximum(leader, 0), p.row_extents, p.stack.choice.rows), leader >= 0
     weight, valid = matrix_of(p.stack, p.matrix_extents, matrix, to_index, C)
     return weight, valid, there
 
@@ -154,7 +154,7 @@ def mend(p: Product, height: tensor, T: Tile, C: Coding, ACTIVATION: constexpr, 
 def _wanted(p: Product, first: tensor, count: tensor, BLOCK: constexpr) -> tensor:
     """The matrix that each of some rows meets. Bad indices come after the stack, and no row after them."""
     rows = first + tl.arange(0, BLOCK)
-    index = tl.load(p.stack.index.pointer + locate(rows, p.row_extents, p.stack.index.rows), rows < count)
+    index = tl.load(p.stack.choice.pointer + locate(rows, p.row_extents, p.stack.choice.rows), rows < count)
     entry, valid = chosen(index, p.stack.height)
     return tl.where(rows < count, tl.where(valid, entry, p.stack.height), p.stack.height + 1)
 

@@ -29,12 +29,12 @@ class Stack(NamedTuple):
     Attributes:
         first: The `Weight` or `Dense` at the start of the buffers.
         strides: For each buffer, its stride from entry to entry, and then those over the matrices.
-        index: Chooses among the `height` entries.
+        choice: The index, which chooses among the `height` entries.
     """
 
     first: Any
     strides: Any
-    index: Operand
+    choice: Operand
     height: Any
 
 
@@ -42,9 +42,9 @@ class Stack(NamedTuple):
 def matrix_of(stack: Stack, extents: tl.tuple, matrix: tensor, to_index: tensor, C: Coding) -> tl.tuple:
     """And whether its index, which lies `to_index` elements beyond the matrix's own, was within range."""
     entry, valid = 0, True
-    if stack.index.pointer is not None:
-        to_index += locate(matrix, extents, stack.index.matrices)
-        entry, valid = chosen(value_of(stack.index.pointer, to_index, True), stack.height)
+    if stack.choice.pointer is not None:
+        to_index += locate(matrix, extents, stack.choice.matrices)
+        entry, valid = chosen(value_of(stack.choice.pointer, to_index, True), stack.height)
     w = stack.first
     start = w[0] + entry * stack.strides[0][0] + locate(matrix, extents, stack.strides[0][1])
     if C.bits == 0:

@@ -51,8 +51,8 @@ def _load(weight: Weight, pointers: tensor, groups: tensor, C: Coding) -> tensor
 def _repeated(x: tensor, TIMES: constexpr) -> tensor:
     """Each entry of the last axis several times over."""
     if TIMES > 1:
-        shape: constexpr = x.shape[:-1] + (x.shape[-1] * TIMES,)  # noqa: RUF005
-        x = tl.reshape(tl.broadcast_to(tl.expand_dims(x, -1), x.shape + (TIMES,)), shape)  # noqa: RUF005
+        shape: constexpr = x.shape[:-1] + (x.shape[-1] * TIMES,)
+        x = tl.reshape(tl.broadcast_to(tl.expand_dims(x, -1), x.shape + (TIMES,)), shape)
     return x
 
 
