@@ -1,6 +1,8 @@
 """What an eager call on CuPy costs the host."""
 
 from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
 
 import cupy
 
@@ -16,7 +18,7 @@ def run(options: Namespace, report: Report) -> None:
     say("## Time on the host")
     w = cupy.random.standard_normal((1024, 1024), cupy.float32).astype(cupy.float16)
     q, row, rows, bias, chosen = ao.quantize(w, "q4_0"), w[:1], w[:64], w[1], cupy.arange(3)
-    cases = {
+    cases: dict[str, tuple[int, Callable[[], Any]]] = {
         "one row times q4_0": (1, lambda: row @ q.mT),
         "with a bias and silu": (1, lambda: ao.matmul(row, q.mT, bias=bias, activation=ao.silu)),
         "64 rows times q4_0": (3, lambda: rows @ q.mT),

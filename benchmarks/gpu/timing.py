@@ -82,7 +82,6 @@ def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], se
 
     count = max(len(operands), min(_MOST_JITTED, math.ceil(_JITTED_SECONDS / seconds)))
 
-    @jax.jit
     def chain(operands: Sequence[tuple[Any, ...]]) -> Any:
         results: list[Any] = []
         for i in range(count):
@@ -90,11 +89,13 @@ def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], se
             results.append(function(*inputs))
         return results
 
+    jitted = jax.jit(chain)
+
     def timer() -> tuple[float, Any]:
-        jax.block_until_ready([chain(operands), chain(operands)])
+        jax.block_until_ready([jitted(operands), jitted(operands)])
         start = time.perf_counter()
         for _ in range(_JITTED_CALLS):
-            results = chain(operands)
+            results = jitted(operands)
         jax.block_until_ready(results)
         return (time.perf_counter() - start) / _JITTED_CALLS / count, cupy.from_dlpack(results[-1])
 
@@ -119,7 +120,7 @@ def on_host(call: Callable[[], Any]) -> Timer:
 def race(timers: Mapping[str, Timer], error: Callable[[Any], float], bound: float) -> list[Result]:
     """They take turns, since a hot card slows its clock. Only ours, the first, must keep within `bound`."""
     rounds = [[timer() for timer in timers.values()] for _ in range(_PASSES)]
-    results = []
+    results: list[Result] = []
     for name, turns in zip(timers, zip(*rounds, strict=True), strict=True):
         found = error(turns[-1][1])
         fault = None if found <= bound * (_PEERS_SLACK if results else 1) else f"error {found:.1e}"

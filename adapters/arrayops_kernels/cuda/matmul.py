@@ -123,10 +123,10 @@ def _route(o: Operands, product: Product, tile: Tile) -> Product:
 
 def _mend(o: Operands, coding: Coding, routed: Product | None, height: int) -> None:
     """`height` places in a row meet one matrix."""
-    tile = Tile(rows=8, channels=32, depth=8 * coding.group, warps=8)
+    tile = Tile(rows=8, channels=32, depth=8 * coding.group, warps=8, registers=48)  # Many at once.
     product = o.product(tile)
     if routed:
         product = product._replace(routes=routed.routes, places=routed.places)
     tasks = o.matrix_count * ceil_div(product.places.value, height) * ceil_div(o.work.channels, tile.channels)
     arguments = {"p": product, "height": size(height), "T": tile, "C": coding, "ACTIVATION": _activation(o)}
-    o.program.launch(matmul_frame.mend, tasks, tile.warps, **arguments)
+    o.program.launch(matmul_frame.mend, tasks, tile.warps, tile.registers, **arguments)
