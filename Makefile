@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+CUDA ?= 13
+
+.PHONY: demo test bench gpu
 
 # Generates text with a real model, which is downloaded on first use (270 MB).
 demo: $(VENV)/.examples
@@ -17,6 +19,13 @@ test: $(VENV)/.dev
 # Races the peers. Installing them compiles llama.cpp, which takes a few minutes.
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# On a machine with a GPU: the conformance suite for CuPy and JAX, the device's own tests, and the benchmark.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[conformance,cuda$(CUDA),jax]" "jax[cuda$(CUDA)]" pytest-xdist torch
+	$(BIN)/python -m pytest --numprocesses 8 conformance tests/cuda/test_device.py --xp cupy --xp jax.numpy
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

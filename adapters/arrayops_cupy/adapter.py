@@ -55,6 +55,10 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
         return x.shape, x.dtype, x.strides, data.ptr % VECTOR, data.device_id
 
     def strides(self, x: Array) -> Shape:
+        if any(n % x.dtype.alignment for n in (x.data.ptr, *x.strides)):
+            raise ValueError(
+                f"a GPU cannot read {x.dtype} that is not aligned to its elements: copy its bytes"
+            )
         return tuple(x.strides)
 
     def is_aligned(self, x: Array) -> bool:

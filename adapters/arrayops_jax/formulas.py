@@ -16,7 +16,7 @@ _LEFT_TO_XLA = ("multiply", "relu", "leaky_relu")  # Only memory limits these, a
 
 # XLA has these ready, with true derivatives where ours would be those of a polynomial.
 _NATIVE: dict[str, Callable[[Array], Array]] = {
-    "erf": lax.erf,
+    "erf": lambda x: jnp.where(abs(y := lax.erf(x)) > 1, jnp.sign(y), y),  # On a GPU it can pass 1.
     "gelu": lambda x: jax.nn.gelu(jnp.where(x < -40, -40, x), approximate=False),
 }
 

@@ -11,9 +11,9 @@ from arrayops_jax.description import Request
 from arrayops_kernels.cuda import Card, Program, kernels_for
 from arrayops_kernels.cuda.driver import card_of, context_of, driver, setting_up
 
-# XLA runs the other formulas as fast as memory allows, and can fuse them with their neighbours.
+# XLA runs other formulas and shorter rows as fast as memory allows, and can fuse them with their neighbours.
 _FASTER = ("softmax", "log_softmax", "logsumexp")
-_LEAST_ELEMENTS = 1 << 16
+_LEAST_ROW = 1 << 15
 
 
 def _program(problem: Problem, card: Card) -> Program | None:
@@ -24,7 +24,8 @@ def _program(problem: Problem, card: Card) -> Program | None:
 def request_for(problem: Problem, offsets: tuple[int, ...]) -> tuple[Request, int] | None:
     """With the context of the first GPU, or None if XLA's own code should run."""
     if isinstance(problem, Fused):
-        if repr(problem.formula) not in _FASTER or prod(problem.results[0].shape) < _LEAST_ELEMENTS:
+        row = prod(problem.results[0].shape[axis] for axis in problem.axes)
+        if repr(problem.formula) not in _FASTER or row < _LEAST_ROW:
             return None
         problem = replace(
             problem, inputs=tuple(view and view._replace(number=False) for view in problem.inputs)

@@ -39,21 +39,12 @@ def dequantize(x: Array, /, *, dtype: DType = None) -> Array:
     Values are computed in float32, exactly as the format defines them, and then cast.
     """
     if isinstance(x, QuantizedArray):
-        return _dispatch.run(_plan, (dtype,), x, None)
+        return _dispatch.run(plan_decoding, (dtype,), x, None)
     xp = namespace_of(x)
     if dtype is None:
         return x
     with beside(x):
         return cast(x, float_name(dtype, xp, "dtype"))
-
-
-def decode_rows(q: QuantizedArray, rows: Array, dtype: DType) -> Array:
-    """`take` along the axis of stored rows."""
-    try:
-        return _dispatch.run(_plan, (dtype,), q, rows)
-    except IndexError:
-        check_indices(rows, q._matrix[0])
-        raise
 
 
 def slabs(q: QuantizedArray, copies: int = 1) -> Iterator[tuple[slice, QuantizedArray]]:
@@ -66,7 +57,8 @@ def slabs(q: QuantizedArray, copies: int = 1) -> Iterator[tuple[slice, Quantized
         yield slice(start, stop), q._with(buffers, (stop - start, k), transposed=False)
 
 
-def _plan(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
+def plan_decoding(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
+    """For all the stored rows, or for some."""
     xp = namespace_for(q, rows)
     name = q._dtype if dtype is None else float_name(dtype, xp, "dtype")
     (n, k), batch = q._matrix, q._batch

@@ -1,11 +1,13 @@
 """Reading parts of an array. Codes are moved, and never quantized again."""
 
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from arrayops import _dispatch
 from arrayops._arrays import (
     INTEGERS,
     Array,
@@ -21,7 +23,8 @@ from arrayops._arrays import (
     normalize_axis,
     select_safely,
 )
-from arrayops._ops.decoding import decode_rows, dequantize, slabs
+from arrayops._dispatch import Call
+from arrayops._ops.decoding import dequantize, plan_decoding, slabs
 from arrayops._quantized import QuantizedArray, borrowed, namespace_for, on_its_device
 
 Key: TypeAlias = tuple[Any, ...]
@@ -39,17 +42,27 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None, dtype: DType =
     Raises:
         IndexError: For an index out of range.
     """
+    try:
+        return _dispatch.run(_plan_take, (axis, dtype), x, indices)
+    except IndexError:
+        if axis is not None and -x.ndim <= axis < x.ndim:  # A kernel does not say which index it was.
+            check_indices(indices, x.shape[axis])
+        raise
+
+
+def _plan_take(axis: int | None, dtype: DType, x: Array, indices: Array) -> Call:
     namespace_for(indices)
-    x, indices = borrowed(x, indices)
     xp = namespace_for(x, indices)
     if _kind(indices) not in INTEGERS:
         raise TypeError(f"indices must be integers, not {_kind(indices)}")
     if axis is None and x.ndim != 1:
         raise ValueError(f"take needs an axis for an array of shape {tuple(x.shape)}")
     axis = normalize_axis(axis or 0, x.ndim)
-    if isinstance(x, QuantizedArray) and axis == x._row_axis:
-        return decode_rows(x, xp.asarray(indices), dtype)
-    return _take(x, indices, axis, dtype)
+    if not isinstance(x, QuantizedArray) or axis != x._row_axis:
+        return partial(_take, axis=axis, dtype=dtype)
+    if isinstance(indices, np.generic):
+        return lambda x, index: take(x, xp.asarray(index), axis=axis, dtype=dtype)
+    return plan_decoding(dtype, x, indices)
 
 
 @on_its_device

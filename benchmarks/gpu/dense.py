@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import arrayops as ao
 from benchmarks.gpu.ceilings import bandwidth
-from benchmarks.gpu.timing import distance, on_cupy, on_jax, on_torch, race, rotated
+from benchmarks.gpu.timing import Timer, distance, on_cupy, on_jax, on_torch, race, rotated
 from benchmarks.options import Shape
 from benchmarks.report import Report, Table, dimensions, say
 from benchmarks.timing import fastest
@@ -19,7 +19,13 @@ from benchmarks.timing import fastest
 _SHAPES = ((16384, 8192), (257, 1021))
 _LARGE = 1 << 26  # Elements from which a launch's fixed cost is no excuse.
 _SHARE = 0.85
-_SOFTMAXES = (((4096, 4096), 1.2), ((32, 151936), 2.0), ((1, 151936), 2.0))
+_SOFTMAXES = (
+    ("softmax", (4096, 4096), 1.2),
+    ("softmax", (32, 151936), 2.0),
+    ("softmax", (1, 151936), 2.0),
+    ("log_softmax", (32, 32768), None),
+    ("logsumexp", (32, 151936), None),
+)
 
 
 class _Op(NamedTuple):
@@ -70,26 +76,25 @@ def run(options: Namespace, report: Report) -> None:
                 table.add([name, dtype, dimensions(shape), shown], ours, peer, 1.0)
     table.close()
 
-    say("## float16 softmax")
-    table = Table(report, ["shape"])
-    for shape, target in _SOFTMAXES:
-        xs, timers, error = _case(_OPS["softmax"], shape, "float16")
+    say("## float16 softmaxes")
+    table = Table(report, ["op", "shape"])
+    for name, shape, target in _SOFTMAXES:
+        xs, timers, error = _case(_OPS[name], shape, "float16")
         if options.jax:
-            import jax
-
-            operands, seconds = [(ao.to_device(x, xp=jax.numpy),) for x in xs], timers["arrayops"]()[0]
-            timers["XLA"] = on_jax(
-                lambda x: jax.nn.softmax(x.astype("float32")).astype(x.dtype), operands, seconds
-            )
-            timers["under jit"] = on_jax(ao.softmax, operands, seconds)
+            timers |= _under_jit(name, xs, timers["arrayops"]()[0])
         ours, *others = race(
             timers, error, 1e-3 if shape[1] < 1 << 14 else 1e-2
         )  # Long rows give subnormals.
-        table.add(
-            [dimensions(shape)],
-            ours,
-            others[0] if shape[0] == shape[1] else fastest(others[:2]),
-            target,
-            others,
-        )
+        rival = others[0] if shape[0] == shape[1] else fastest(others[:2])
+        table.add([name, dimensions(shape)], ours, rival, target, others)
     table.close()
+
+
+def _under_jit(name: str, xs: list[Any], seconds: float) -> dict[str, Timer]:
+    import jax
+
+    operands, own = [(ao.to_device(x, xp=jax.numpy),) for x in xs], partial(getattr(jax.nn, name), axis=-1)
+    return {
+        "XLA": on_jax(lambda x: own(x.astype("float32")).astype(x.dtype), operands, seconds),
+        "under jit": on_jax(_OPS[name].ours, operands, seconds),
+    }

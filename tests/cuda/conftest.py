@@ -27,8 +27,12 @@ def gpu(request):
     """`ARRAYOPS_TEST_GPU` is "interpreted", or architectures to compile for. By default the GPU is real."""
     kind = os.environ.get("ARRAYOPS_TEST_GPU")
     if kind is None:
+        cupy = request.getfixturevalue("cupy")
+        pool = cupy.cuda.get_allocator()
+        cupy.cuda.set_allocator(None)  # Within a pool, compute-sanitizer could not see an array's ends.
         forget_plans()
-        yield Gpu(array_api_compat.array_namespace(request.getfixturevalue("cupy").ones(1)))
+        yield Gpu(array_api_compat.array_namespace(cupy.ones(1)))
+        cupy.cuda.set_allocator(pool)
         return
     import simulator
 

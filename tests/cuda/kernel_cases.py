@@ -47,6 +47,12 @@ def test_each_tile(gpu, rng, n, k, m):
     assert_product(x @ q.mT, host(x), values.mT, dtype="float16")
 
 
+@pytest.mark.parametrize("m", [3, 16])
+def test_fetching_ahead_on_many_channels(gpu, rng, m):
+    (q, values), x = weight(gpu.xp, rng, (270, 1280), "q4_k"), normal(gpu.xp, rng, (m, 1280), "float16")
+    assert_product(x @ q.mT, host(x), values.mT, dtype="float16")
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_epilogue_follows_the_sum_of_the_parts(gpu, rng, dtype):
     x, w, bias = (normal(gpu.xp, rng, shape, dtype) for shape in ((2, 20, 2100), (2100, 17), (20, 1)))

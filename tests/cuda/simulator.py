@@ -66,6 +66,7 @@ _INSTRUCTIONS = {
     "fma.rn.bf16x2": _fma(ml_dtypes.bfloat16),
     "cvt.rn.f16x2": lambda x: np.repeat(x.astype(np.float16), 2, -1).view(np.int32),
     "cvt.rn.bf16x2": lambda x: np.repeat(x.astype(ml_dtypes.bfloat16), 2, -1).view(np.int32),
+    "cp.async.bulk.prefetch": lambda address, size: size * 0,
     "griddepcontrol": lambda: np.zeros(1, np.int32),
     "wgmma.wait_group": lambda: np.zeros(1, np.int32),
 }
@@ -285,7 +286,7 @@ def _numpy_with(**hooks):
 def interpreted(card=SMALL):
     """NumPy's arrays stand for a GPU's, whose values ops do not look at. It gives the launches' names."""
     assert os.environ["TRITON_INTERPRET"] == "1"
-    from arrayops_kernels.cuda import blas, driver, linking
+    from arrayops_kernels.cuda import blas, driver, kernels, linking
 
     machine = Machine()
     with ExitStack() as stack:
@@ -296,6 +297,7 @@ def interpreted(card=SMALL):
         stack.enter_context(
             mock.patch.multiple(linking, compiled=binary, loaded=lambda launch, *_: machine.keep(launch))
         )
+        stack.enter_context(mock.patch.object(kernels, "compiled", binary))
         hooks = {"kernels": lambda _: kernels_for(card), "known": lambda x, wait=False: x if wait else None}
         stack.enter_context(_numpy_with(bind=_binder(machine, card), splice=_splice, **hooks))
         yield machine.launched

@@ -130,6 +130,18 @@ def test_a_full_card_on_each_tile(cupy, rng, format, dtype):
         assert_product(got[:, -1], host(x), values.mT, dtype=dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_full_card_on_the_other_products(cupy, rng, dtype):
+    (q, values), x = weight(cupy, rng, (1024, 256), "q8_0"), normal(cupy, rng, (500, 1024), dtype)
+    wide, want = ao.concat([q] * 56, axis=1), np.tile(values, 56)
+    assert_product(x @ wide, host(x), want, dtype=dtype)
+    dense = ao.dequantize(wide, dtype=x.dtype)
+    for w in (dense, dense.mT.copy().mT, ao.pack(dense)):
+        assert_product(ao.matmul(x, w, scale=2), host(x), host(dense), scale=2, dtype=dtype)
+    a, b = rng.integers(-128, 128, (500, 1024)), rng.integers(-128, 128, (1024, 14336))
+    assert_same(ao.matmul(array(cupy, a, "int8"), array(cupy, b, "int8"), dtype=cupy.int32), a * 1.0 @ b)
+
+
 def test_offsets_past_32_bits(cupy, rng):
     if cupy.cuda.runtime.memGetInfo()[0] < 24 << 30:
         pytest.skip("it needs 24 GiB of the GPU's memory")

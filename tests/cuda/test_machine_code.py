@@ -64,6 +64,8 @@ def test_products_fit_each_card(architecture, format, dtype, m, n):
 def test_the_other_kernels_fit_each_card(architecture):
     x, q = np.empty((4096, 32768), np.float16), blank("q5_k", 4096)
     assert binaries(architecture, ao.matmul, x[:512, :4096], q)
+    assert binaries(architecture, ao.matmul, x[:512, :4096].view(BFLOAT16), blank("q8_0", 4096, 16384))
+    assert binaries(architecture, ao.matmul, *[np.empty((4096, 4096), np.int8)] * 2, dtype=np.int32)
     assert binaries(architecture, ao.dequantize, q)
     for axis in (0, 1):
         assert binaries(architecture, ao.softmax, x, axis=axis)

@@ -25,3 +25,26 @@ def test_through_the_compiler(python, some):
 def test_conformance_in_the_interpreter(python, file, some):
     options = "-p", "simulator", "--xp", "numpy:interpreted", "-k", some
     python("-m", "pytest", f"{CONFORMANCE}/{file}", *options, TRITON_INTERPRET=1)
+
+
+def test_no_cache_folder_is_needed(python, tmp_path):
+    (tmp_path / "file").touch()
+    variables = {"ARRAYOPS_TEST_GPU": 90, "TRITON_CACHE_DIR": tmp_path / "file" / "cache"}
+    python("-m", "pytest", CASES, "-k", "test_bytes", **variables)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "missing", "advice"), [(75, "none", "8.0"), (90, "triton", "cuda12")]
+)
+def test_the_portable_code_says_why_once(python, architecture, missing, advice):
+    script = f"""
+import sys, warnings
+from arrayops_kernels.cuda import Card, kernels_for
+sys.modules["{missing}"] = None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert kernels_for(Card({architecture}, 1, 1)) == kernels_for(Card({architecture}, 1, 1)) == ()
+(warning,) = caught
+print(warning.message)
+"""
+    assert advice in python("-c", script)

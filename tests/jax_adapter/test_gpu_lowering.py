@@ -45,10 +45,10 @@ def test_scratch_is_a_last_result_and_a_slice_may_be_unaligned(rng, requests):
 
 
 @pytest.mark.parametrize(
-    ("op", "size", "ours"), [(ao.softmax, 1024, True), (ao.softmax, 8, False), (ao.silu, 1024, False)]
+    ("op", "size", "ours"), [(ao.softmax, 50_000, True), (ao.softmax, 1024, False), (ao.silu, 50_000, False)]
 )
 def test_xla_keeps_what_it_does_as_well(requests, op, size, ours):
-    assert ("@arrayops" in lowered(op, jnp.ones((size, size)))) == ours
+    assert ("@arrayops" in lowered(op, jnp.ones((4, size)))) == ours
 
 
 def test_with_no_gpu_here_the_portable_code_is_exported(rng):

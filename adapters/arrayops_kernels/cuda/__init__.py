@@ -25,8 +25,8 @@ def kernels_for(card: Card) -> Sequence[Kernel[Any, Callable[[Card], Program]]]:
     """Where there are none, it says why, once."""
     if card.architecture < _OLDEST:
         _warn(f"its kernels need compute capability {_OLDEST / 10}, not {card.architecture / 10}")
-    elif find_spec("triton") is None:
-        _warn("install Triton, as the extras `cuda12` and `cuda13` do")
+    elif not all(map(find_spec, ("triton", "cuda", "cuda.pathfinder"))):
+        _warn("install triton and cuda-pathfinder, as the extras `cuda12` and `cuda13` do")
     else:
         from arrayops_kernels.cuda.kernels import KERNELS
 

@@ -13,8 +13,8 @@ FEW_ROWS = 16  # Up to here the exact product is also the fastest.
 
 RUN = 512  # Terms that one chain of float32 additions sums within the error bound.
 _LEAST_PART = 512  # Columns of K that are worth a program's partial sums.
+_SHORT = 4096  # Columns of K that are too few for eight warps with 16 rows each.
 _MOST_PARTS = 16
-_SPARE_SHARED = 1 << 13  # Bytes for what Triton puts beside a step's operands.
 
 
 class Blocking(NamedTuple):
@@ -41,62 +41,65 @@ def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
     """
     rows = max(8, min(32, power_of_two(work.rows)))
     scarce = work.programs(rows, 32) < 2 * card.processors
-    plain = (
-        coding.bits <= 4 and len(coding.factors) == 1 and not coding.table
-    )  # It needs the fewest registers.
+    simple = len(coding.factors) == 1 and not coding.table  # Little arithmetic stands between its loads.
+    light = simple and coding.bits <= 4  # It needs the fewest registers.
     channels, warps = 16 if scarce and work.rows <= 2 else 32, 8 if scarce else 4
+    steps, stages, registers, fetches = 4, 1, 128, False
     if rows == 32 or (rows == 16 and dtype == "float32"):
-        channels, steps, stages, registers = 32 if scarce else 64, 2, 1, None
+        channels, steps, registers = 32 if scarce else 64, 2, 255
+    elif rows == 16 and scarce:
+        stages, registers, (warps, fetches) = 2, 255, (4, True) if work.depth <= _SHORT else (8, False)
     elif rows == 16:
-        steps, stages, registers = (4, 1, 168) if plain and not scarce else (4, 2, 255)
-        warps = 4 if work.depth <= 4096 else warps
-    elif dtype != "float32" and (plain or (coding.bits == 8 and channels == 16)):
-        steps, stages, registers = 4, 2, 128
+        registers, fetches = 128 if simple else 168, not simple
+    elif scarce and dtype != "float32" and (simple or channels == 32):
+        stages, registers = 2, 128 if light or channels == 16 else 255
     elif scarce:
-        steps, stages, registers = 8, 1, 128 if channels == 16 else 255
+        steps, registers = 8, 128 if channels == 16 else 255
+    elif light and dtype != "float32":
+        stages = 2
     else:
-        steps, stages, registers = 8 if coding.table else 4, 1, 128
-    steps = min(steps, power_of_two(ceil_div(work.depth, coding.group * warps)))
-    return Blocking(
-        Tile(rows, channels, coding.group * warps * steps, warps, stages=stages, registers=registers)
-    )
+        steps, fetches = (8, False) if coding.table else (4, not simple)
+    depth = coding.group * warps * min(steps, power_of_two(ceil_div(work.depth, coding.group * warps)))
+    fetches = fetches and card.overlaps
+    return Blocking(Tile(rows, channels, depth, warps, stages=stages, registers=registers, fetches=fetches))
 
 
 def _shared(rows: int, channels: int, depth: int, stages: int, coding: Coding, item: int) -> float:
-    """Triton keeps a buffer less of what passes through registers."""
+    """An estimate. Triton keeps a buffer less of what passes through registers."""
     if not coding.bits:
         return stages * depth * (rows + channels) * item
     bits = coding.bits + 16 * len(coding.factors) / coding.group
     return depth * (stages * rows * item + (stages - 1) * channels * bits / 8)
 
 
+def _stepwise_tile(work: Work, coding: Coding, item: int, card: Card) -> Tile:
+    """Decoding costs the same for any number of rows, so a tile has many if the card stays busy."""
+    hopper, busy = card.architecture == 90, card.processors * 3 // 4
+    rows = max(16, min(128, power_of_two(work.rows)))
+    if hopper and item <= 2 and work.rows > 128 and work.programs(256, 128) >= busy:
+        rows = 256
+    programs, few = work.programs(rows, 128), rows <= 64
+    wide = programs * ceil_div(work.depth, 2 * _LEAST_PART) >= (card.processors if few else busy)
+    channels, warps = 128 if wide else 64, 8 if wide and not few else 4
+    depth, stages = (32, 3) if item > 2 else (128, 3) if coding.bits else (64, 4)
+    if hopper and coding.bits and item <= 2 and few and wide:
+        if busy <= programs <= card.processors:  # Each has a multiprocessor to itself.
+            warps, depth = 8, 256
+        elif rows <= 32 and programs > card.processors:
+            depth = 256
+    while stages > 1 and _shared(rows, channels, depth, stages, coding, item) > card.shared:
+        stages, depth = (stages - 1, depth) if stages > 3 or depth == 32 else (stages, depth // 2)
+    return Tile(rows, channels, depth, warps, stages=stages)
+
+
 def stepwise(work: Work, coding: Coding, dtype: str, widest: int, card: Card) -> Blocking:
     """For `by_values` and `by_columns`. Operands of up to `widest` bytes meet as `dtype`."""
-    item, hopper = max(widest, itemsize(dtype)), card.architecture == 90
-    rows = max(16, min(256 if hopper and item <= 2 else 128, power_of_two(work.rows)))
-    if rows == 256 and work.programs(256, 128) < card.processors * 3 // 4:
-        rows = 128
-    programs = work.programs(rows, 128)
-    one_wave = card.processors * 3 // 4 <= programs <= card.processors
-    enough = card.processors if rows <= 64 else card.processors * 3 // 4  # Programs, once K is in long parts.
-    channels = 128 if programs * ceil_div(work.depth, 2 * _LEAST_PART) >= enough else 64
-    warps, depth = 8 if channels == 128 and rows > 64 else 4, 32 if item > 2 else 128 if coding.bits else 64
-    if coding.bits and hopper and item <= 2 and rows <= 64 and channels == 128:
-        warps, depth = (
-            (8, 256) if one_wave else (4, 256 if rows <= 32 and programs > card.processors else 128)
-        )
-    stages = 3 if coding.bits or (item > 2 and rows > 16) else 4
-    while _shared(rows, channels, depth, stages, coding, item) > card.shared - _SPARE_SHARED * (not hopper):
-        stages, depth = (stages - 1, depth) if stages > 3 or depth == 32 else (stages, depth // 2)
-    together = 2 if warps == 4 and rows <= 64 else 1  # Programs that fit a multiprocessor.
-    parts = max(
-        1,
-        min(
-            together * card.processors // work.programs(rows, channels),
-            _MOST_PARTS,
-            work.depth // _LEAST_PART,
-        ),
-    )
+    item = max(widest, itemsize(dtype))
+    tile = _stepwise_tile(work, coding, item, card)._replace(operands=getattr(tl, dtype))
+    # As many programs as fit the card at once.
+    together = 1 if tile.warps > 4 or tile.rows > 64 else 4 if item > 2 and tile.rows == 16 else 2
+    wanted = together * card.processors // work.programs(tile.rows, tile.channels)
+    parts = max(1, min(wanted, _MOST_PARTS, work.depth // _LEAST_PART))
     if dtype == "float32":  # Triton adds each step's sum to the total in plain float32.
-        parts = max(parts, ceil_div(work.depth, depth * RUN))
-    return Blocking(Tile(rows, channels, depth, warps, operands=getattr(tl, dtype), stages=stages), parts)
+        parts = max(parts, ceil_div(work.depth, tile.depth * RUN))
+    return Blocking(tile, parts)

@@ -4,7 +4,8 @@ import hashlib
 import linecache
 import re
 import threading
-from functools import cache
+from functools import cache, partial
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import triton
@@ -51,11 +52,24 @@ def _without_promises(backend: Any, stages: dict[str, Any], *_: Any) -> None:
     stages["ptx"] = lambda source, metadata: lower(re.sub(r"( nuw| nsw)+(?= <\d+ x i)", "", source), metadata)
 
 
-def _compile(source: ASTSource, architecture: int, **options: Any) -> Any:
+def _compile(source: ASTSource, launch: Launch, architecture: int) -> Any:
+    """A loop asks for its own stages."""
+    options = {
+        "num_warps": launch.warps,
+        "maxnreg": launch.registers,
+        "num_stages": 1,
+        "enable_fp_fusion": True,
+    }
     with triton.knobs.runtime.scope():
         if TRITON < (3, 7):
             triton.knobs.runtime.add_stages_inspection_hook = _without_promises
-        return triton.compile(source, target=GPUTarget("cuda", architecture, _WARP), options=options)
+        run = partial(triton.compile, source, GPUTarget("cuda", architecture, _WARP), options)
+        try:
+            return run()
+        except OSError:  # Its cache folder cannot be written.
+            with TemporaryDirectory() as folder, triton.knobs.cache.scope():
+                triton.knobs.cache.dir = folder
+                return run()
 
 
 def compiled(launch: Launch, architecture: int) -> Binary:
@@ -74,13 +88,8 @@ def compiled(launch: Launch, architecture: int) -> Binary:
     with _lock:
         if (key, architecture) not in _compiled:
             hints = {path: [["tt.divisibility", n]] for path, n in multiples.items()}
-            source = ASTSource(
-                function, dict(zip(function.arg_names, signature, strict=True)), constants, hints
-            )
-            options = {"num_warps": launch.warps, "maxnreg": launch.registers, "enable_fp_fusion": True}
-            kernel = _compile(
-                source, architecture, num_stages=1, **options
-            )  # A loop asks for its own stages.
+            types = dict(zip(function.arg_names, signature, strict=True))
+            kernel = _compile(ASTSource(function, types, constants, hints), launch, architecture)
             meta, head = kernel.metadata, kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
             assert meta.global_scratch_size == meta.profile_scratch_size == 0
             sizes = _WARP * meta.num_warps, meta.shared, head.count(".param")

@@ -1,6 +1,7 @@
 """Plans for the element-wise, reduction and row ops: how tiles cover the arrays."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from arrayops_kernels.cuda.formulas import written
 from arrayops_kernels.cuda.fused_frame import Frame, Partials, Space, Span, Strided
 from arrayops_kernels.cuda.program import (
     VECTOR,
+    Card,
     Number,
     Pointer,
     Program,
@@ -24,13 +26,32 @@ from arrayops_kernels.cuda.program import (
     strides,
 )
 
-_TILE_BYTES = 1 << 13  # Of the widest array: two loads for each thread of eight warps.
-_THREAD_BYTES = 32
+
+class _Grain(NamedTuple):
+    """How to cut up the widest array, in bytes.
+
+    Attributes:
+        wave: The programs for each multiprocessor that share out long rows.
+        line: What a warp should find side by side where that is across the rows.
+    """
+
+    tile: int
+    thread: int
+    wave: int = 0
+    line: int = 128
+
+
+# Fitted on an H100. A reduction costs each thread the same however little it holds. The second of a pair is
+# for a small array, or for a formula that only reduces.
+_MAPS, _SMALL_MAPS = _Grain(4096, 32), _Grain(2048, 8)
+_ALONG, _SMALL_ALONG = _Grain(8192, 32, 8), _Grain(4096, 32, 8)
+_WHOLE_ROWS, _REDUCED_ROWS = _Grain(8192, 32), _Grain(8192, 64)
+_DOWN, _REDUCED_DOWN = _Grain(8192, 128, 16, 256), _Grain(8192, 256, 16, 256)
+_SMALL_BYTES = 1 << 22  # Less than the card has in flight at once.
+_CACHED_BYTES = 1 << 24  # What stays in L2 from one pass to the next.
 _REGISTER_BYTES = 1 << 17  # Of accumulators: half of a multiprocessor's registers.
-_LINE = 128  # Bytes that a warp should find side by side.
 _LEAST_COLUMNS = 4
-_WAVE = 8  # Programs for each multiprocessor, which keep memory busy.
-_MOST_PARTIALS = 1 << 12  # That one program reads.
+_MOST_PARTIALS = 1 << 13  # That one program reads.
 _LONE_BYTES = 1 << 15  # What one multiprocessor reads in the time that a second launch takes.
 
 
@@ -56,8 +77,9 @@ def _varying(view: View) -> int:
     return prod(n for n, step in zip(view.shape, view.strides, strict=True) if step)
 
 
-def _cover(views: Sequence[View], reduced: Shape | None, elements: int, line: int) -> _Cover:
-    """Tiles of about `elements`. With no reduction, the innermost axis serves as the columns."""
+def _cover(views: Sequence[View], reduced: Shape | None, item: int, grain: _Grain) -> _Cover:
+    """For elements of `item` bytes. With no reduction, the innermost axis serves as the columns."""
+    elements, line = grain.tile // item, grain.line // item
     shape, steps = views[0].shape, [view.strides for view in views]
     rows = merged_axes(shape, steps, (axis for axis in range(len(shape)) if axis not in (reduced or ())))
     most = max(map(_varying, views))
@@ -97,8 +119,31 @@ def _space(cover: _Cover, parts: int, part: int) -> Space:
     )
 
 
-def _warps(cover: _Cover, item: int) -> int:
-    return max(1, min(32, cover.height * cover.width * item // (32 * _THREAD_BYTES)))
+def _warps(cover: _Cover, item: int, grain: _Grain) -> int:
+    return max(1, min(32, cover.height * cover.width * item // (32 * grain.thread)))
+
+
+def _map_cover(views: Sequence[View], item: int) -> tuple[_Cover, _Grain]:
+    grain = _SMALL_MAPS if prod(views[0].shape) * item < _SMALL_BYTES else _MAPS
+    return _cover(views, None, item, grain), grain
+
+
+def _reducing_cover(problem: Fused, views: Sequence[View], item: int, card: Card) -> tuple[_Cover, _Grain]:
+    """Its tiles hold whole rows if those fit, unless that would leave most of the card idle for long."""
+    writes = problem.outputs[0].shape == problem.results[0].shape
+    grain = _WHOLE_ROWS if writes else _REDUCED_ROWS
+    cover = _cover(views, problem.axes, item, grain)
+    whole = cover._replace(width=max(cover.width, power_of_two(_length(cover.columns))))
+    lone = ceil_div(_length(cover.rows), cover.height) < card.processors // 2
+    most = _LONE_BYTES // item if lone else _REGISTER_BYTES // itemsize(problem.accumulator)
+    if whole.height * whole.width <= most:
+        return whole, grain
+    small = prod(views[0].shape) * item < _CACHED_BYTES
+    if cover.height > 1:
+        grain = _DOWN if writes or small else _REDUCED_DOWN
+    else:
+        grain = _SMALL_ALONG if small else _ALONG
+    return _cover(views, problem.axes, item, grain), grain
 
 
 def add_formula(
@@ -106,22 +151,16 @@ def add_formula(
 ) -> None:
     given = tuple(view is not None for view in problem.inputs)
     views = [*filter(None, problem.inputs), *problem.results]
-    formula = written(problem.formula, problem.dtype, problem.accumulator, given, False)
-    item, reduces = (
-        max(itemsize(view.dtype) for view in views if _varying(view) > 1 or view is views[-1]),
-        len(formula.passes) > 1,
+    write = partial(written, problem.formula, problem.dtype, problem.accumulator, given)
+    formula, widest = (
+        write(False),
+        max(itemsize(v.dtype) for v in views if _varying(v) == max(map(_varying, views))),
     )
-    item = max(2, min(item, itemsize(problem.accumulator)))
-    cover = _cover(views, problem.axes if reduces else None, _TILE_BYTES // item, _LINE // item)
+    item, reduces = max(2, min(widest, itemsize(problem.accumulator))), len(formula.passes) > 1
+    cover, grain = _reducing_cover(problem, views, item, program.card) if reduces else _map_cover(views, item)
     rows, columns = _length(cover.rows), _length(cover.columns)
-    if reduces and columns > cover.width:
-        whole = cover._replace(width=power_of_two(columns))
-        lone = ceil_div(rows, cover.height) < program.card.processors // 2
-        limit = _LONE_BYTES // item if lone else _REGISTER_BYTES // itemsize(problem.accumulator)
-        if whole.height * whole.width <= limit:
-            cover = whole
-        else:
-            formula = written(problem.formula, problem.dtype, problem.accumulator, given, True)
+    if reduces and (columns > cover.width or grain is _REDUCED_ROWS):
+        formula = write(True)
     arrays = [
         _strided(p, view, i, cover)
         for i, (p, view) in enumerate(zip([*filter(None, operands), *outputs], views, strict=True))
@@ -130,7 +169,7 @@ def add_formula(
     pairs = list(zip(arrays[count:], formula.depths, strict=True))
     conditions = tuple(view.dtype == "bool" for view in views[:count])
     shared = {
-        "warps": _warps(cover, item),
+        "warps": _warps(cover, item, grain),
         "inputs": tuple(arrays[:count]),
         "results": tuple(tuple(a for a, depth in pairs if depth == p) for p in range(len(formula.passes))),
         "F": Frame(getattr(tl, problem.accumulator), conditions, formula.passes),
@@ -139,7 +178,7 @@ def add_formula(
     if not reduces or tiles == 1:
         program.launch(fused_frame.at_once, blocks * tiles, space=_space(cover, tiles, cover.width), **shared)
         return
-    wanted = ceil_div(_WAVE * program.card.processors, blocks)
+    wanted = ceil_div(grain.wave * program.card.processors, blocks)
     part = ceil_div(tiles, max(1, min(wanted, _MOST_PARTIALS // cover.height))) * cover.width
     parts, reductions = ceil_div(columns, part), sum(map(len, formula.passes))
     down, across = (1, rows) if cover.height > 1 else (parts, 1)
@@ -182,12 +221,13 @@ def build_lookup(problem: Lookup, program: Program) -> None:
     item = itemsize(problem.table.dtype)
     dtype = f"int{8 * item}"
     views = problem.codes, problem.outputs[0]._replace(dtype=dtype)
-    cover = _cover(views, None, _TILE_BYTES // max(2, item), _LINE // item)
+    cover, grain = _map_cover(views, max(2, item))
     tiles = ceil_div(_length(cover.columns), cover.width)
     table, codes, out = map(program.pointer, range(3))
     program.launch(
         fused_frame.look_up,
         ceil_div(_length(cover.rows), cover.height) * tiles,
+        _warps(cover, max(2, item), grain),
         table=table.of(dtype),
         step=stride(problem.table.strides[0], dtype),
         codes=_strided(codes, views[0], 0, cover),

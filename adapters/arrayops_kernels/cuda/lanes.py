@@ -152,6 +152,27 @@ def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) 
 
 
 @triton.jit
+def _fetch(weight: Weight, left: tensor, i: tensor, stop: tensor, T: Tile, C: Coding) -> None:
+    """The codes and scales of step `i`, if all of it lies before `stop`. A thread asks for one tile's."""
+    if T.fetches:
+        thread = tl.arange(0, 32 * T.warps)
+        tile = tl.minimum(left // TILE + thread // 2, weight.last_tile).to(tl.int64)
+        codes: constexpr = T.depth // (2 * PAIRS) * C.bits * TILE
+        units: constexpr = T.depth // (C.group * C.groups) * C.units * TILE
+        address = tl.where(
+            thread % 2 == 0,
+            (weight.codes + tile * weight.codes_stride + i * codes).to(tl.int64),
+            (weight.scales + tile * weight.scales_stride + i * units).to(tl.int64),
+        )
+        size = tl.where(thread % 2 == 0, 4 * codes, C.unit // 8 * units)
+        size = tl.where((thread < T.channels // 8) & ((i + 1) * T.depth <= stop), size, 0)
+        code: constexpr = (
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+        )
+        tl.inline_asm_elementwise(code, "=r,l,r", [address, size], tl.int32, False, 1)
+
+
+@triton.jit
 def by_groups(
     rows: Rows, weight: Weight, left: tensor, start: tensor, stop: tensor, T: Tile, C: Coding
 ) -> tensor:
@@ -166,11 +187,14 @@ def by_groups(
         loaded = _load_groups(rows, weight, left, first, stop, T, C)
         for i in range(first, last):
             following = _load_groups(rows, weight, left, i + 1, stop, T, C)
+            _fetch(weight, left, i + 2, stop, T, C)
             total = _add_groups(total, loaded, i, T, C)
             loaded = following
         total = _add_groups(total, loaded, last, T, C)
     else:
         for i in range(first, last + 1):
-            total = _add_groups(total, _load_groups(rows, weight, left, i, stop, T, C), i, T, C)
+            loaded = _load_groups(rows, weight, left, i, stop, T, C)
+            _fetch(weight, left, i + 1, stop, T, C)
+            total = _add_groups(total, loaded, i, T, C)
     sums = tl.reshape(tl.sum(total, 0), T.channels // (8 * own), own, 8, T.rows)
     return tl.reshape(tl.permute(sums, 0, 2, 1, 3), T.channels, T.rows)

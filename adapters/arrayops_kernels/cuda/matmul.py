@@ -70,7 +70,9 @@ def _stepwise(o: Operands, multiply: Any, dtype: str, precision: str = "bf16x6")
     p, coding, card = o.problem, coding_of(o.problem.layout), o.program.card
     widest = max(itemsize(o.x.dtype), 0 if coding.bits else itemsize(o.buffers[0].dtype))
     tile, parts = blocking.stepwise(o.work, coding, dtype, widest, card)
-    untouched = not p.layout and o.buffers[0].dtype == dtype != "float32"  # It needs no registers on its way.
+    untouched = (
+        not p.layout and o.buffers[0].dtype == dtype and dtype in _NARROW
+    )  # It needs no registers on its way.
     tile = tile._replace(
         precision=precision, drains=TRITON < (3, 9) and card.architecture == 90 and not untouched
     )

@@ -25,7 +25,7 @@ class Card(NamedTuple):
 
     @property
     def overlaps(self) -> bool:
-        """Whether a kernel can start while the one before it drains."""
+        """Whether a kernel can start while the one before it drains, and fetch in bulk."""
         return self.architecture >= 90
 
 

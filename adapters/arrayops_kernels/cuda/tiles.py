@@ -25,6 +25,7 @@ class Tile(NamedTuple):
         registers: The most for a thread. Told so, the assembler uses them to start loads early.
         drains: Whether a step must wait until the tensor cores have finished the last. Triton before 3.9 lets
             it overwrite the registers that Hopper's are still reading.
+        fetches: Whether to bring one more step of the weight into L2, which takes no registers.
     """
 
     rows: Any
@@ -37,6 +38,7 @@ class Tile(NamedTuple):
     stages: Any = 1
     registers: Any = None
     drains: Any = False
+    fetches: Any = False
 
 
 class Dense(NamedTuple):

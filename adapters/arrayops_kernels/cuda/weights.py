@@ -250,15 +250,14 @@ def values(
     count: constexpr = rows.shape[0]
     wide: constexpr = DTYPE.is_fp32()
     paired: constexpr = tl.float16 if wide else DTYPE
-    chunks, start = (
-        first + 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :],
-        tl.zeros((1, 1), tl.int32),
-    )
-    planes = load_codes(weight, rows[:, None], chunks, start, PAIRS, C)
-    found = levels(planes, chunks, start, PAIRS, C.zero if wide else C.centre, paired, C)
+    # `first` starts a chunk, so where a group lies in its word or unit is known without it.
+    chunks = 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :]
+    groups, start = tl.arange(0, COLUMNS // C.group)[None, :], tl.zeros((1, 1), tl.int32)
+    planes = load_codes(weight, rows[:, None], first + chunks, start, PAIRS, C)
+    found = levels(planes, start, start, PAIRS, C.zero if wide else C.centre, paired, C)
     found = tl.reshape(found, count, COLUMNS // C.group, C.group // 2)
-    groups = first + tl.arange(0, COLUMNS // C.group)[None, :]
-    scales, offsets = factors(load_factors(weight, rows[:, None], groups, groups, C), groups, C)
+    units = load_factors(weight, rows[:, None], first + groups, first + groups, C)
+    scales, offsets = factors(units, groups, C)
     if wide:
         found = unpaired(found, paired).to(DTYPE) * scales[:, :, None, None]
         if C.offsets:
