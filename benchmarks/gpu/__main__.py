@@ -28,6 +28,12 @@ add(
 )
 add("--shapes", nargs="+", default=(), type=shape, help="a weight's NxK, or a dense op's shape")
 add("--rows", nargs="+", default=(1, 4, 16, 32, 64, 512, 4096), type=count, help="rows of activations")
+add(
+    "--dtype",
+    default="float16",
+    choices=("float16", "float32"),
+    help="of our activations. cuBLAS keeps float16",
+)
 add("--no-jax", dest="jax", action="store_false", help="leave out JAX, as an interface and as a peer")
 options = parser.parse_args()
 if unknown := [suite for suite in options.suites if suite not in SUITES]:

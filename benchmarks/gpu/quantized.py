@@ -1,4 +1,4 @@
-"""Quantized products with float16 activations, against cuBLAS on the dense float16 weight."""
+"""Quantized products, against cuBLAS on the dense float16 weight."""
 
 from argparse import Namespace
 from functools import partial
@@ -78,8 +78,11 @@ def run(options: Namespace, report: Report) -> None:
             jitted = options.jax and format == options.formats[0]
             on_xla = _on_xla(weights) if jitted else []
             for m in options.rows:
-                x = cupy.random.standard_normal((m, k), cupy.float32).astype(cupy.float16)
-                t, error = torch.from_dlpack(x), partial(_error, x[-_CHECKED:].astype(float) @ values.T)
+                x = cupy.random.standard_normal((m, k), cupy.float32).astype(options.dtype)
+                t, error = (
+                    torch.from_dlpack(x).half(),
+                    partial(_error, x[-_CHECKED:].astype(float) @ values.T),
+                )
                 timers = {
                     "arrayops": on_cupy([partial(ao.matmul, x, w.mT) for w in weights]),
                     "cuBLAS": on_torch([partial(torch.matmul, t, w.mT) for w in dense]),
@@ -89,10 +92,9 @@ def run(options: Namespace, report: Report) -> None:
                     timers["under jit"] = on_jax(lambda x, q: x @ q.mT, [(y, w) for w in on_xla], seconds)
                 ours, blas, *others = race(timers, error, 1e-3)
                 share = f"{weights[0].nbytes / read / ours.seconds:.0%}" if m == 1 else ""
+                target = _target(format, (n, k), m) if options.dtype == "float16" else None
                 others += _recorded(options, format, (n, k), m)
-                table.add(
-                    [format, dimensions((n, k)), m, share], ours, blas, _target(format, (n, k), m), others
-                )
+                table.add([format, dimensions((n, k)), m, share], ours, blas, target, others)
     table.close()
 
 

@@ -107,3 +107,14 @@ def test_the_longest_rows_of_equal_terms(xp, m):
     q = ao.quantize(array(xp, np.full((17, 32768), 1.4), "float32"), "q4_0")
     x = array(xp, np.full((m, 32768), 1.34), "float32")
     assert_product(ao.matmul(x, q.mT), host(x), host(q).mT)
+
+
+@pytest.mark.parametrize("m", [1, 50])
+def test_the_largest_float32_and_the_least_nan(xp, m):
+    """Neither survives a careless cut to 16 bits."""
+    values = np.zeros((m + 1, 32), np.float32)
+    values[:m, 0], values[m:, 1] = np.finfo(np.float32).max, np.array(0x7F800001, np.uint32).view(np.float32)
+    w = array(xp, rows(17, 32, [0.125, 0.125]), "float32")
+    got = host(ao.matmul(array(xp, values), w.mT))
+    assert np.isnan(got[m]).all()
+    np.testing.assert_allclose(got[:m], float(values[0, 0]) / 8, rtol=1e-6)

@@ -8,7 +8,6 @@ chooses between interpreting and compiling on import, so a process can have only
 import ctypes
 import os
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
@@ -113,9 +112,6 @@ def _teach_interpreter(stack):
 
     patches = {"create_inline_asm": inline_asm, "cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot}
     stack.enter_context(mock.patch.multiple(builder, create_fma=fma, binary_op=binary, **patches))
-    options = interpreter.interpreter_builder.options
-    options = replace(options, allowed_dot_input_precisions=(*options.allowed_dot_input_precisions, "bf16x6"))
-    stack.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", options))
     stack.enter_context(mock.patch.object(interpreter, "_implicit_cvt", lambda x: x))  # Constants stay so.
     # It patches the language again for each call of a function from a kernel, which takes most of its time.
     stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)

@@ -43,7 +43,9 @@ def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
     scarce = work.programs(rows, 32) < 2 * card.processors
     simple = len(coding.factors) == 1 and not coding.table  # Little arithmetic stands between its loads.
     light = simple and coding.bits <= 4  # It needs the fewest registers.
-    channels, warps = 16 if scarce and work.rows <= 2 else 32, 8 if scarce else 4
+    # Each program reads all of `x`, and splits it if it is float32.
+    thin = scarce and work.rows <= 2 and (dtype != "float32" or work.programs(rows, 16) <= card.processors)
+    channels, warps = 16 if thin else 32, 8 if scarce else 4
     steps, stages, registers, fetches = 4, 1, 128, False
     if rows == 32 or (rows == 16 and dtype == "float32"):
         channels, steps, registers = 32 if scarce else 64, 2, 255

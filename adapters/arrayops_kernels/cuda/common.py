@@ -39,3 +39,21 @@ def chosen(index: tensor, count: tensor) -> tl.tuple:
         wide = tl.where(wide < 0, wide + count, wide)
     valid = (wide >= 0) & (wide < count)
     return tl.where(valid, wide, 0), valid
+
+
+@triton.jit
+def _upper_half(x: tensor) -> tl.tuple:
+    """`x` cut short, so that it cannot overflow: as a bfloat16, and as a float32."""
+    bits = x.to(tl.int32, bitcast=True)
+    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), (bits & -0x10000).to(
+        tl.float32, bitcast=True
+    )
+
+
+@triton.jit
+def thirds(x: tensor) -> tl.tuple:
+    """Three bfloat16s whose sum is the float32 `x`, the largest first."""
+    high, taken = _upper_half(x + 0.0)  # The addition marks any NaN in its upper half.
+    rest = tl.where(x == taken, 0.0, x - taken)
+    middle, taken = _upper_half(rest)
+    return high, middle, _upper_half(rest - taken)[0]

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from arrayops_kernels.cuda.coding import Coding
-from arrayops_kernels.cuda.common import locate
+from arrayops_kernels.cuda.common import locate, thirds
 from arrayops_kernels.cuda.compiler import TRITON
 from arrayops_kernels.cuda.tiles import Rows, Tile, numbered
 from arrayops_kernels.cuda.weights import (
@@ -41,19 +41,10 @@ def _load(pointers: tensor, k: tensor, stop: tensor, T: Tile) -> tensor:
 
 
 @triton.jit
-def _upper_half(x: tensor) -> tensor:
-    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _exact_dot(a: tensor, b: tensor) -> tensor:
-    """A float32 is the sum of three bfloat16s."""
     if b.dtype == tl.float32:
-        high = _upper_half(b)
-        rest = tl.where(b == high, 0.0, b - high)
-        middle = _upper_half(rest)
-        sums = tl.dot(a, (rest - middle).to(tl.bfloat16))
-        sums = tl.dot(a, high.to(tl.bfloat16), tl.dot(a, middle.to(tl.bfloat16), sums))
+        high, middle, low = thirds(b)
+        sums = tl.dot(a, high, tl.dot(a, middle, tl.dot(a, low)))
     else:
         sums = tl.dot(a, b)
     return sums

@@ -51,7 +51,7 @@ def build(problem: Matmul, program: Program) -> None:
         if not gemms.add_dense(o, dtype):
             _stepwise(o, tiles.by_values, dtype)
     elif problem.flipped:  # tf32 has float16's digits, and any weight is within its range.
-        _stepwise(o, tiles.by_columns, *(("float32", "tf32") if dtype == "float16" else (dtype,)))
+        _stepwise(o, tiles.by_columns, "float32" if dtype == "float16" else dtype, tf32=dtype == "float16")
     elif dtype == "float32" or o.work.rows <= blocking.FEW_ROWS:
         _multiply(o, lanes.by_groups, blocking.exact(o.work, coding, o.x.dtype, program.card))
     else:
@@ -65,17 +65,13 @@ def _activation(o: Operands) -> Any:
     return o.problem.activation and written_activation(o.problem.activation, o.problem.out.dtype)
 
 
-def _stepwise(o: Operands, multiply: Any, dtype: str, precision: str = "bf16x6") -> tuple[Product, int]:
-    """By default a float32 is three bfloat16s. Their six largest products are as exact as float32's one."""
+def _stepwise(o: Operands, multiply: Any, dtype: str, *, tf32: bool = False) -> tuple[Product, int]:
+    """It gives the kernel's operands, and the rows of its tile."""
     p, coding, card = o.problem, coding_of(o.problem.layout), o.program.card
     widest = max(itemsize(o.x.dtype), 0 if coding.bits else itemsize(o.buffers[0].dtype))
     tile, parts = blocking.stepwise(o.work, coding, dtype, widest, card)
-    untouched = (
-        not p.layout and o.buffers[0].dtype == dtype and dtype in _NARROW
-    )  # It needs no registers on its way.
-    tile = tile._replace(
-        precision=precision, drains=TRITON < (3, 9) and card.architecture == 90 and not untouched
-    )
+    in_registers = bool(p.layout) or o.buffers[0].dtype != dtype or dtype not in _NARROW
+    tile = tile._replace(tf32=tf32, drains=TRITON < (3, 9) and card.architecture == 90 and in_registers)
     in_runs = p.out.dtype == "float32" != dtype and p.precision == "full" and o.work.depth > blocking.RUN
     return _multiply(o, multiply, Blocking(tile, parts), blocking.RUN if in_runs else None), tile.rows
 

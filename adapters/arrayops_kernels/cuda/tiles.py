@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from arrayops_kernels.cuda.coding import Coding
-from arrayops_kernels.cuda.common import locate
+from arrayops_kernels.cuda.common import locate, thirds
 from arrayops_kernels.cuda.weights import Weight, values
 
 
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     Attributes:
         ragged: Whether some step goes past the end of K.
         operands: The dtype of the factors that meet.
-        precision: How Triton multiplies them if that is float32.
+        tf32: Whether float32 ones may be rounded to that.
         stages: Steps whose loads are in flight at once.
         registers: The most for a thread. Told so, the assembler uses them to start loads early.
         drains: Whether a step must wait until the tensor cores have finished the last. Triton before 3.9 lets
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     warps: Any
     ragged: Any = True
     operands: Any = None
-    precision: Any = "ieee"
+    tf32: Any = False
     stages: Any = 1
     registers: Any = None
     drains: Any = False
@@ -122,6 +122,15 @@ def _factor(
 
 
 @triton.jit
+def _float32_dot(a: tensor, b: tensor) -> tensor:
+    """Of the nine products of their thirds, the three least are about as small as float32's rounding."""
+    a0, a1, a2 = thirds(a)
+    b0, b1, b2 = thirds(b)
+    small = tl.dot(a0, b1, tl.dot(a1, b0, tl.dot(a0, b2, tl.dot(a2, b0, tl.dot(a1, b1)))))
+    return tl.dot(a0, b0, tl.where(small == small, small, 0.0))  # An infinity may have met a third that is 0.
+
+
+@triton.jit
 def _by_values(
     rows: Rows,
     weight: tl.tuple,
@@ -144,7 +153,10 @@ def _by_values(
         k = i * T.depth
         b = _load(x + tl.cast(k, tl.int64) * rows.step, there, k + depth, stop, T).to(T.operands)
         a = _factor(weight, left, tl.cast(k, stop.dtype), stop, T, C, FLIPPED)
-        total = tl.dot(a, b, total, input_precision=T.precision, out_dtype=total.dtype)
+        if T.operands.is_fp32() and not T.tf32:
+            total += _float32_dot(a, b)
+        else:
+            total = tl.dot(a, b, total, input_precision="tf32", out_dtype=total.dtype)
     if C.bits > 0 and not FLIPPED:
         total = tl.reshape(total, T.channels // (16 * T.warps), T.warps, 2, 8, T.rows)
         total = tl.reshape(tl.permute(total, 1, 3, 0, 2, 4), T.channels, T.rows)
