@@ -108,7 +108,7 @@ def _strided(operand: Pointer | Number | None, view: View, number: int, cover: _
     return Strided(operand, along(cover.rows), along(cover.columns))
 
 
-def _space(cover: _Cover, parts: int, part: int) -> Space:
+def _space(cover: _Cover, warps: int, parts: int, part: int) -> Space:
     rows, columns = _length(cover.rows), _length(cover.columns)
     return Space(
         Span(size(rows, VECTOR if cover.height > 1 else 1), extents(cover.rows), cover.height),
@@ -116,6 +116,7 @@ def _space(cover: _Cover, parts: int, part: int) -> Space:
         size(parts),
         size(part, cover.width),
         len(cover.rows) == 0 and columns > cover.width and columns % (VECTOR // 2) > 0,
+        32 * warps,
     )
 
 
@@ -138,11 +139,11 @@ def _reducing_cover(problem: Fused, views: Sequence[View], item: int, card: Card
     most = _LONE_BYTES // item if lone else _REGISTER_BYTES // itemsize(problem.accumulator)
     if whole.height * whole.width <= most:
         return whole, grain
-    small = prod(views[0].shape) * item < _CACHED_BYTES
-    if cover.height > 1:
-        grain = _DOWN if writes or small else _REDUCED_DOWN
+    total = prod(views[0].shape) * item
+    if cover.height == 1:
+        grain = _SMALL_ALONG if total < _CACHED_BYTES else _ALONG
     else:
-        grain = _SMALL_ALONG if small else _ALONG
+        grain = _ALONG if total < _SMALL_BYTES else _DOWN if writes else _REDUCED_DOWN
     return _cover(views, problem.axes, item, grain), grain
 
 
@@ -168,15 +169,18 @@ def add_formula(
     count, blocks, tiles = sum(given), ceil_div(rows, cover.height), ceil_div(columns, cover.width)
     pairs = list(zip(arrays[count:], formula.depths, strict=True))
     conditions = tuple(view.dtype == "bool" for view in views[:count])
+    warps = _warps(cover, item, grain)
     shared = {
-        "warps": _warps(cover, item, grain),
+        "warps": warps,
         "inputs": tuple(arrays[:count]),
         "results": tuple(tuple(a for a, depth in pairs if depth == p) for p in range(len(formula.passes))),
         "F": Frame(getattr(tl, problem.accumulator), conditions, formula.passes),
         "FORMULA": formula.function,
     }
     if not reduces or tiles == 1:
-        program.launch(fused_frame.at_once, blocks * tiles, space=_space(cover, tiles, cover.width), **shared)
+        program.launch(
+            fused_frame.at_once, blocks * tiles, space=_space(cover, warps, tiles, cover.width), **shared
+        )
         return
     wanted = ceil_div(grain.wave * program.card.processors, blocks)
     part = ceil_div(tiles, max(1, min(wanted, _MOST_PARTIALS // cover.height))) * cover.width
@@ -192,7 +196,7 @@ def add_formula(
     )
     for number, kinds in enumerate(formula.passes):
         reads = kinds or any(array.columns for array, depth in pairs if depth == number)
-        space = _space(cover, parts, part) if reads else _space(cover, 1, cover.width)
+        space = _space(cover, warps, parts, part) if reads else _space(cover, warps, 1, cover.width)
         count = blocks * (parts if reads else 1)
         program.launch(fused_frame.one_pass, count, space=space, partials=partials, PASS=number, **shared)
 
@@ -223,14 +227,14 @@ def build_lookup(problem: Lookup, program: Program) -> None:
     views = problem.codes, problem.outputs[0]._replace(dtype=dtype)
     cover, grain = _map_cover(views, max(2, item))
     tiles = ceil_div(_length(cover.columns), cover.width)
-    table, codes, out = map(program.pointer, range(3))
+    (table, codes, out), warps = map(program.pointer, range(3)), _warps(cover, max(2, item), grain)
     program.launch(
         fused_frame.look_up,
         ceil_div(_length(cover.rows), cover.height) * tiles,
-        _warps(cover, max(2, item), grain),
+        warps,
         table=table.of(dtype),
         step=stride(problem.table.strides[0], dtype),
         codes=_strided(codes, views[0], 0, cover),
         out=_strided(out.of(dtype), views[1], 1, cover),
-        space=_space(cover, tiles, cover.width),
+        space=_space(cover, warps, tiles, cover.width),
     )

@@ -10,6 +10,7 @@ from arrayops_kernels.cuda.common import locate, wait_for_turn
 from arrayops_kernels.tracing import REDUCTIONS
 
 _SUM, _MEAN, _MAX, _MIN, _PEAK, _EXPONENTIALS = map(constexpr, range(len(REDUCTIONS)))
+_CHAIN = constexpr(32)  # Terms that can be added one by one in float32 within a millionth.
 _INFINITY = constexpr(float("inf"))
 
 
@@ -41,6 +42,7 @@ class Space(NamedTuple):
     parts: Any
     part: Any
     ragged: Any
+    threads: Any
 
 
 @triton.jit
@@ -84,10 +86,20 @@ def _shift(peak: tensor) -> tensor:
 
 
 @triton.jit
-def _reduced(terms: tensor, counts: tensor, inside: tensor, KIND: constexpr) -> tl.tuple:
+def _sum(terms: tensor, space: Space) -> tensor:
+    """Triton adds a thread's terms one by one, so where it has many they go in two rounds."""
+    held: constexpr = terms.shape[0] * terms.shape[1] // space.threads
+    if held > _CHAIN and terms.shape[1] > _CHAIN:
+        first: constexpr = min(held, terms.shape[1]) // (_CHAIN // 2)
+        terms = tl.sum(tl.reshape(terms, terms.shape[0], first, terms.shape[1] // first), 1)
+    return tl.sum(terms, 1, keep_dims=True)
+
+
+@triton.jit
+def _reduced(terms: tensor, counts: tensor, inside: tensor, space: Space, KIND: constexpr) -> tl.tuple:
     """A reduction of a tile, and its peak. Exponentials are of `terms`, and each is taken `counts` times."""
     if KIND == _SUM or KIND == _MEAN:
-        value = tl.sum(tl.where(inside, terms, 0.0), 1, keep_dims=True)
+        value = _sum(tl.where(inside, terms, 0.0), space)
     elif KIND == _MIN:
         value = tl.min(tl.where(inside, terms, _INFINITY), 1, keep_dims=True)
     else:
@@ -96,7 +108,7 @@ def _reduced(terms: tensor, counts: tensor, inside: tensor, KIND: constexpr) -> 
     if KIND == _MAX or KIND == _MIN:  # Triton's overlook a NaN.
         value = tl.where(tl.max(inside & (terms != terms), 1, keep_dims=True) != 0, float("nan"), value)
     elif KIND == _EXPONENTIALS:
-        value = tl.sum(tl.where(inside, counts * tl.exp(terms - _shift(peak)), 0.0), 1, keep_dims=True)
+        value = _sum(tl.where(inside, counts * tl.exp(terms - _shift(peak)), 0.0), space)
     return value, peak
 
 
@@ -166,7 +178,7 @@ def _all_passes(
         for i in tl.static_range(len(values)):
             _store(results[p][i], values[i], space, rows, left, stop)
         for i in tl.static_range(len(terms)):
-            known += (_reduced(terms[i], 1.0, _inside(space, left, stop), F.passes[p][i])[0],)
+            known += (_reduced(terms[i], 1.0, _inside(space, left, stop), space, F.passes[p][i])[0],)
 
 
 @triton.jit
@@ -205,7 +217,7 @@ def _gathered(partials: Partials, number: constexpr, space: Space, rows: tensor,
     pointers += rows.to(tl.int64) * partials.row_stride + parts * partials.part_stride
     values = tl.load(pointers, inside)
     terms = tl.load(pointers + partials.stride, inside) if KIND == _EXPONENTIALS else values
-    return _reduced(terms, values, inside, KIND)[0]
+    return _reduced(terms, values, inside, space, KIND)[0]
 
 
 @triton.jit
@@ -228,7 +240,7 @@ def _one_tile(
     for i in tl.static_range(len(values)):
         _store(results[PASS][i], values[i], space, rows, left, stop)
     for i in tl.static_range(len(states)):
-        more = _reduced(terms[i], 1.0, _inside(space, left, stop), F.passes[PASS][i])
+        more = _reduced(terms[i], 1.0, _inside(space, left, stop), space, F.passes[PASS][i])
         merged += (_merged(states[i], more, F.passes[PASS][i]),)
     return merged
 
