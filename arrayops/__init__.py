@@ -1,7 +1,7 @@
 """Inference ops for any Array API library, with fast products of quantized weights: `x @ q.mT`."""
 
 from arrayops._formats import formats
-from arrayops._io import FormatError, load
+from arrayops._io import FormatError, load, save
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import erf, gelu, leaky_relu, lookup, multiply, relu, sigmoid, silu, tanh
 from arrayops._ops.indexing import take
@@ -41,6 +41,7 @@ __all__ = [
     "quantize",
     "relu",
     "rms_norm",
+    "save",
     "set_num_threads",
     "sigmoid",
     "silu",

@@ -2,5 +2,6 @@
 
 from arrayops._io.errors import FormatError
 from arrayops._io.model import load
+from arrayops._io.saving import save
 
-__all__ = ["FormatError", "load"]
+__all__ = ["FormatError", "load", "save"]

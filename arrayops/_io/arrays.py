@@ -10,7 +10,7 @@ from arrayops._io.errors import refusal
 from arrayops._io.mapped import Tensor
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import to_device
-from arrayops._ops.quantization import from_bytes
+from arrayops._ops.quantization import restore
 
 
 def to_array(tensor: Tensor, xp: ModuleType | None, device: object) -> Any:
@@ -19,14 +19,15 @@ def to_array(tensor: Tensor, xp: ModuleType | None, device: object) -> Any:
 
 
 def _on_host(tensor: Tensor) -> Any:
-    data = np.frombuffer(memoryview(tensor.file.data)[tensor.start : tensor.stop], np.uint8)
-    if tensor.kind == "dense":
-        return data.view(_dtype(tensor.type)).reshape(tensor.shape)
-    if tensor.kind == "unknown" or tensor.type not in FORMATS:
-        raise refusal(tensor.file.path, f"tensor {tensor.name!r} has the unsupported type {tensor.type!r}")
-    if len(tensor.shape) == 1:  # A quantized array is at least a matrix.
-        return dequantize(from_bytes(data, tensor.type, (1, *tensor.shape)))[0, :]
-    return from_bytes(data, tensor.type, tensor.shape)
+    data, (kind, type_name, shape, dtype, transposed) = np.frombuffer(tensor.view(), np.uint8), tensor.form
+    if kind == "dense":
+        return data.view(_dtype(type_name)).reshape(shape)
+    if kind == "unknown" or type_name not in FORMATS:
+        raise refusal(tensor.file.path, f"tensor {tensor.name!r} has the unsupported type {type_name!r}")
+    stored = shape if len(shape) > 1 else (1, *shape)  # A quantized array is at least a matrix.
+    blocks = data.reshape(*FORMATS[type_name].layout.shapes(stored))
+    q = restore(blocks, type_name, stored[-2:], dtype, transposed and stored == shape)
+    return q if stored == shape else dequantize(q)[0, :]
 
 
 def _dtype(name: str) -> np.dtype[Any]:

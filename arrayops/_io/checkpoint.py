@@ -22,6 +22,8 @@ _WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 def weights(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The weights of the checkpoint whose file or index is `path`, given the tensors that it stores."""
+    if any(tensor.form.kind == "blocks" for tensor in tensors.values()):
+        return tensors  # `save` wrote it, and a config beside it describes some other file.
     config = path.with_name("config.json")
     if config.is_file() and (method := _declared_method(config)):
         raise refusal(path, f"the quantization method {method!r} in its config.json is not supported")
@@ -52,7 +54,7 @@ def _refuse_undeclared(path: Path, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         last = name.rpartition(".")[2]
         method = _CODES.get(last)
-        if last == "weight" and tensor.type not in _WIDE_FLOATS:
+        if last == "weight" and tensor.form.type not in _WIDE_FLOATS:
             module = name.removesuffix("weight")
             method = next((method for part, method in _SCALES.items() if module + part in tensors), None)
         if method:

@@ -12,7 +12,7 @@ from pathlib import Path
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.gguf_types import TENSOR_TYPES
 from arrayops._io.gguf_values import Cursor, Metadata
-from arrayops._io.mapped import MAX_DIMENSIONS, MappedFile, Tensor, check_extents, check_shape
+from arrayops._io.mapped import MAX_DIMENSIONS, Form, MappedFile, Tensor, check_extents, check_shape
 
 MAX_KEYS = 2**16
 MAX_TENSORS = 2**18
@@ -130,7 +130,7 @@ def _read_record(cursor: Cursor, alignment: int) -> Tensor:
     if start % alignment:
         raise refusal(file.path, f"tensor {name!r} is at offset {start}, not a multiple of {alignment}")
     if type_id not in TENSOR_TYPES:
-        return Tensor(file, name, "unknown", str(type_id), shape, start, start)
+        return Tensor(file, name, Form("unknown", str(type_id), shape), start, start)
 
     type_name, block, nbytes = TENSOR_TYPES[type_id]
     if (shape[-1] if shape else 1) % block:
@@ -138,7 +138,7 @@ def _read_record(cursor: Cursor, alignment: int) -> Tensor:
             file.path, f"tensor {name!r} has shape {shape}, and {type_name} needs blocks of {block}"
         )
     stop = start + math.prod(shape) // block * nbytes
-    return Tensor(file, name, "dense" if block == 1 else "blocks", type_name, shape, start, stop)
+    return Tensor(file, name, Form("dense" if block == 1 else "blocks", type_name, shape), start, stop)
 
 
 def _add(tensors: dict[str, Tensor], tensor: Tensor) -> None:

@@ -5,6 +5,7 @@ and its items, which carry no type of their own.
 """
 
 import struct
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -121,6 +122,17 @@ class Metadata(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return "{" + ", ".join(f"{key!r}: {self._summary(key)}" for key in self) + "}"
+
+    def __or__(self, changes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """These keys with `changes` over them. Unlike in a dict, the others keep their types for `save`."""
+        return ChainMap(dict(changes), self)  # type: ignore[arg-type]  # Only the first map is written to.
+
+    def encoded(self, key: str) -> tuple[int, bytes]:
+        """The key's type, and the bytes of its value."""
+        type_id, at = self._entries[key]
+        cursor = Cursor(self._file, at)
+        cursor.skip(key, type_id)
+        return type_id, self._file.data[at : cursor.at]
 
     def type_ids(self, key: str) -> tuple[int, ...]:
         """The key's GGUF type, then that of its first item at each depth: (9, 8) is an array of strings."""

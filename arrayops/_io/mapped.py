@@ -53,20 +53,32 @@ class MappedFile:
             raise refusal(self.path, f"it is a {found} file, not {container}")
 
 
-class Tensor(NamedTuple):
-    """Bytes `start:stop` of a file, as a row-major array.
+class Form(NamedTuple):
+    """What a tensor's bytes mean, as a row-major array.
 
     `type` is a dtype's name if `kind` is "dense", a block format's if "blocks", and otherwise the file's own
-    label.
+    label. Blocks run along the last axis of `shape` and decode to `dtype`.
+    If `transposed`, the array is their `.mT`.
     """
 
-    file: MappedFile
-    name: str
     kind: Kind
     type: str
     shape: tuple[int, ...]
+    dtype: str = "float32"
+    transposed: bool = False
+
+
+class Tensor(NamedTuple):
+    """Bytes `start:stop` of a file."""
+
+    file: MappedFile
+    name: str
+    form: Form
     start: int
     stop: int
+
+    def view(self) -> memoryview:
+        return memoryview(self.file.data)[self.start : self.stop]
 
 
 def check_shape(path: Path, name: str, shape: tuple[int, ...]) -> None:

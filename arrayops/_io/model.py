@@ -54,7 +54,7 @@ class Model(Mapping[str, Any]):
     def __repr__(self) -> str:
         tensors = self._tensors.values()
         megabytes = sum(tensor.stop - tensor.start for tensor in tensors) / 1e6
-        types = Counter("unknown" if tensor.kind == "unknown" else tensor.type for tensor in tensors)
+        types = Counter("unknown" if t.form.kind == "unknown" else t.form.type for t in tensors)
         counts = "".join(f", {count} {name}" for name, count in types.most_common())
         return f"<Model {str(self._path)!r}: {len(self)} tensors in {megabytes:.1f} MB{counts}>"
 

@@ -9,9 +9,10 @@ import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from arrayops._io import safetensors_quantized as quantized
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.json_object import parse_object, read_object, unique_keys
-from arrayops._io.mapped import MAX_HEADER_BYTES, MappedFile, Tensor, check_extents, check_shape
+from arrayops._io.mapped import MAX_HEADER_BYTES, Form, MappedFile, Tensor, check_extents, check_shape
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -46,6 +47,8 @@ def read(file: MappedFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     check_extents(file, tensors.values())
     if spare := len(file.data) - base - sum(tensor.stop - tensor.start for tensor in tensors.values()):
         raise refusal(file.path, f"{spare} of its bytes belong to no tensor")
+    if metadata and quantized.KEY in metadata:
+        tensors |= quantized.declared(file.path, metadata.pop(quantized.KEY), tensors)
     return tensors, metadata or {}
 
 
@@ -91,7 +94,7 @@ def _tensor(file: MappedFile, name: str, entry: Any, base: int) -> Tensor:
             raise refusal(file.path, f"tensor {name!r} has no valid 'dtype', 'shape' and 'data_offsets'")
     check_shape(file.path, name, shape)
     if label not in DTYPES:
-        return Tensor(file, name, "unknown", label, shape, base + start, base + stop)
+        return Tensor(file, name, Form("unknown", label, shape), base + start, base + stop)
 
     dtype, itemsize = DTYPES[label]
     if (needed := math.prod(shape) * itemsize) != stop - start:
@@ -99,7 +102,7 @@ def _tensor(file: MappedFile, name: str, entry: Any, base: int) -> Tensor:
             file.path,
             f"tensor {name!r} has {stop - start} bytes, and {dtype} of shape {shape} takes {needed}",
         )
-    return Tensor(file, name, "dense", dtype, shape, base + start, base + stop)
+    return Tensor(file, name, Form("dense", dtype, shape), base + start, base + stop)
 
 
 def _maps_to_strings(value: object) -> bool:

@@ -113,12 +113,12 @@ def to_bytes(q: QuantizedArray) -> bytes:
         )
     if q.shape[-1] % q.scheme.span:
         raise ValueError(f"rows of {q.format} are a multiple of {q.scheme.span} long, not shape {q.shape}")
-    return on_host(_blocks(q)).tobytes()
+    return on_host(blocks_of(q)).tobytes()
 
 
 def reduce(q: QuantizedArray) -> tuple[Any, ...]:
     """A pickle holds the format's blocks, which do not depend on the layout."""
-    return restore, (_blocks(q), q.format, q._matrix, q._dtype, q._transposed)
+    return restore, (blocks_of(q), q.format, q._matrix, q._dtype, q._transposed)
 
 
 def restore(blocks: Array, format: str, matrix: Shape, dtype: str, transposed: bool) -> QuantizedArray:
@@ -220,7 +220,7 @@ def _pack(
     )
 
 
-def _blocks(q: QuantizedArray) -> Array:
+def blocks_of(q: QuantizedArray) -> Array:
     options = q._layout, (FORMATS | PACKED)[q.format].layout, q._matrix[0]
     return _dispatch.run(_plan_repack, options, *q.buffers)[0]
 
