@@ -132,6 +132,10 @@ class Adapter(Generic[ProgramT]):
 
     # Where arrays are
 
+    def devices(self) -> Sequence[str]:
+        """A few words on each device that the framework sees, for `arrayops info`."""
+        return ()
+
     def place(self, x: Array) -> Hashable:
         """What must be equal among operands, or None for an array that goes where the others are."""
         device: Hashable = array_api_compat.device(x)

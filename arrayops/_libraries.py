@@ -40,16 +40,16 @@ def adapter_of(x: Array) -> Adapter[Any]:
 
 
 def adapter_for(xp: Namespace) -> Adapter[Any]:
-    point = _installed().get(library_name(xp))
+    point = installed_adapters().get(library_name(xp))
     return point.load() if point else _PORTABLE
 
 
 def adapters_in_use() -> list[Adapter[Any]]:
-    return [point.load() for name, point in _installed().items() if sys.modules.get(name)]
+    return [point.load() for name, point in installed_adapters().items() if sys.modules.get(name)]
 
 
 @cache
-def _installed() -> dict[str, Any]:
+def installed_adapters() -> dict[str, Any]:
     """The entry points, each of which is loaded as soon as its framework is.
 
     A framework may meet our array type before we meet its own, as when a NumPy weight is passed to `jax.jit`.

@@ -68,6 +68,10 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
         with x.device:
             return self.to_host(x) if wait and not graphs.capturing() else None
 
+    def devices(self) -> Sequence[str]:
+        cards = map(cupy.cuda.runtime.getDeviceProperties, range(cupy.cuda.runtime.getDeviceCount()))
+        return [f"gpu:{number} ({card['name'].decode()})" for number, card in enumerate(cards)]
+
     def place(self, x: Array) -> Hashable:
         return str(x.device)
 

@@ -68,6 +68,9 @@ class JaxAdapter(Adapter[Call]):
     def is_weak(self, x: Array) -> bool:
         return bool(jax.typeof(x).weak_type)
 
+    def devices(self) -> Sequence[str]:
+        return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]
+
     def place(self, x: Array) -> Hashable:
         if isinstance(x, jax.core.Tracer) or not x.committed:
             return None

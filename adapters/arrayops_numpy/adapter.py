@@ -46,6 +46,11 @@ class NumpyAdapter(Adapter["Program"]):
 
         return shortcut(dispatcher)
 
+    def devices(self) -> Sequence[str]:
+        from arrayops_kernels.cpu.isa import target
+
+        return [f"CPU ({target().name})"]
+
     def strides(self, x: Array) -> Shape:
         return tuple(x.strides)
 

@@ -50,10 +50,14 @@ def _held(path: Path, arrays: Mapping[str, Any], name: str) -> Entry:
         x = arrays[name]
         if _form(x) != form:
             raise unwritable(path, f"array {name!r} changed its shape or type while it was being saved")
-        host = on_host(blocks_of(x) if form.kind == "blocks" else dequantize(x))
-        return np.ascontiguousarray(host, host.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+        return bytes_of(x)
 
     return Entry(name, form, data)
+
+
+def bytes_of(x: Any) -> memoryview:
+    host = on_host(blocks_of(x) if _form(x).kind == "blocks" else dequantize(x))
+    return np.ascontiguousarray(host, host.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
 
 def _form(x: Any) -> Form:

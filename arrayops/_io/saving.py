@@ -3,12 +3,12 @@
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from arrayops._io import gguf, gguf_writer, safetensors, safetensors_writer
-from arrayops._io.entries import entries_of
+from arrayops._io.entries import Entry, entries_of
 from arrayops._io.errors import FormatError, unwritable
 from arrayops._io.mapped import MappedFile
 from arrayops._io.model import Model
@@ -35,8 +35,6 @@ def save(
         >>> ao.save("named.gguf", model, metadata=model.metadata | {"general.name": "mine"})
     """
     path = Path(path)
-    if path.suffix.lower() not in _CONTAINERS:
-        raise unwritable(path, f"its name must end in {' or '.join(_CONTAINERS)}")
     if metadata is None:
         metadata = arrays.metadata if isinstance(arrays, Model) else {}
     for argument, mapping in (("arrays", arrays), ("metadata", metadata)):
@@ -45,9 +43,15 @@ def save(
     for key in metadata:
         if not isinstance(key, str):
             raise TypeError(f"the keys of metadata must be strings, not {key!r}")
+    write(path, entries_of(path, arrays), metadata)
+
+
+def write(path: Path, entries: Sequence[Entry], metadata: Mapping[str, Any]) -> None:
+    if path.suffix.lower() not in _CONTAINERS:
+        raise unwritable(path, f"its name must end in {' or '.join(_CONTAINERS)}")
     pieces, read = _CONTAINERS[path.suffix.lower()]
     try:
-        contents = pieces(path, entries_of(path, arrays), metadata)
+        contents = pieces(path, entries, metadata)
     except UnicodeEncodeError as error:
         text = error.object[max(0, error.start - 30) : error.end + 30]
         raise unwritable(path, f"a name or a value is not valid Unicode, near {text!r}") from None

@@ -1,0 +1,3 @@
+from arrayops._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""Which format each tensor of a model gets."""
+
+import math
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from arrayops._formats import FORMATS
+from arrayops._io.mapped import Form, Tensor
+from arrayops._io.safetensors_quantized import stored_shape
+
+KEEP = "keep"
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+# llama.cpp only multiplies by these or takes their rows. Many others, such as routers, positions and
+# convolutions, must stay dense, and each new architecture adds to those.
+_LLAMA_CPP_MATRICES = re.compile(
+    r"(token_embd|output|blk\.\d+\.("
+    r"attn_(q|k|v|qkv|output|q_a|q_b|kv_b)|ffn_(up|down|gate|gate_up)(_exps|_shexp)?|ssm_(in|out)"
+    r"))\.weight"
+)
+
+
+class Policy(NamedTuple):
+    """`rules` are patterns of names with their formats, and the last that matches wins."""
+
+    format: str
+    rules: Sequence[tuple[str, str]]
+    whole_blocks: bool
+    for_llama_cpp: bool
+
+    def choose(self, tensor: Tensor) -> tuple[str, str | None]:
+        """A format or `KEEP`, and the reason if that is not what was asked for."""
+        named = [format for pattern, format in self.rules if fnmatchcase(tensor.name, pattern)]
+        format, form = named[-1] if named else self.format, tensor.form
+        is_vector = len(form.shape) < 2 or math.prod(form.shape[:-1]) < 2
+        if format in (KEEP, form.type) or (is_vector and not named):
+            return KEEP, None
+        if is_vector:
+            reason: str | None = "it is a vector"
+        else:
+            reason = self._obstacle(form, format) or (None if named else self._objection(tensor, format))
+        return (KEEP, reason) if reason else (format, None)
+
+    def _obstacle(self, form: Form, format: str) -> str | None:
+        span = FORMATS[format].layout.scheme.span
+        if form.type not in (*_FLOATS, *FORMATS):
+            return "that type cannot be quantized"
+        if 0 in form.shape:
+            return "it is empty"
+        if self.whole_blocks and form.shape[-1] % span:
+            return f"GGUF needs rows that are a multiple of {span} long, not {form.shape[-1]}"
+        return None
+
+    def _objection(self, tensor: Tensor, format: str) -> str | None:
+        """A reason that naming the tensor overrules."""
+        if self.for_llama_cpp and not _LLAMA_CPP_MATRICES.fullmatch(tensor.name):
+            return "llama.cpp may need it dense"
+        nbytes = math.prod(stored_shape(format, tensor.form.shape))
+        if tensor.form.kind == "dense" and nbytes >= tensor.stop - tensor.start:
+            return "its rows are too short to gain"
+        return None

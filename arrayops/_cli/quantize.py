@@ -1,0 +1,139 @@
+"""Write a model with its matrices quantized."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from arrayops._cli.choosing import KEEP, Policy
+from arrayops._cli.text import megabytes, print_table, printable
+from arrayops._formats import FORMATS
+from arrayops._io import load
+from arrayops._io.arrays import to_array
+from arrayops._io.entries import Entry, bytes_of, entries_of
+from arrayops._io.gguf_values import Metadata
+from arrayops._io.mapped import Form, Tensor
+from arrayops._io.saving import write
+from arrayops._ops.decoding import dequantize
+from arrayops._ops.quantization import quantize
+
+_ENCODED = [name for name, format in FORMATS.items() if format.encoder]
+_FILE_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9}  # GGUF's `general.file_type`.
+_COMPARED_AT_ONCE = 1 << 18  # Elements.
+
+
+@dataclass
+class _Tally:
+    """The tensors that got one format. `signal` and `noise` are sums of squares."""
+
+    tensors: int = 0
+    before: int = 0
+    after: int = 0
+    signal: float = 0.0
+    noise: float = 0.0
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="IN", help="a model's file, shard, index or folder")
+    parser.add_argument("target", metavar="OUT", type=Path, help="a .gguf or .safetensors file")
+    parser.add_argument("--format", required=True, type=str.lower, choices=_ENCODED)
+    parser.add_argument(
+        "--tensor",
+        action="append",
+        default=[],
+        type=_rule,
+        metavar="PATTERN=FORMAT",
+        help=f"another format, or '{KEEP}', for the names that match a shell pattern; the last match wins",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+
+
+def _rule(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern or format.lower() not in (*_ENCODED, KEEP):
+        raise ArgumentTypeError(f"{text!r} is not PATTERN= and one of {', '.join(_ENCODED)} or {KEEP}")
+    return pattern, format.lower()
+
+
+def run(options: Namespace) -> None:
+    model, path = load(options.source), options.target
+    if path.exists() and not options.overwrite:
+        raise ValueError(f"{str(path)!r} exists: pass --overwrite to replace it")
+    for pattern, _ in options.tensor:
+        if not any(fnmatchcase(name, pattern) for name in model):
+            raise ValueError(f"no tensor's name matches {pattern!r}")
+    to_gguf = path.suffix.lower() == ".gguf"
+    policy = Policy(
+        options.format, options.tensor, to_gguf, to_gguf and "general.architecture" in model.metadata
+    )
+    tallies: dict[str, _Tally] = defaultdict(_Tally)
+    total = sum(tensor.stop - tensor.start for tensor in model._tensors.values())
+
+    def data(tensor: Tensor, format: str) -> memoryview:
+        tally = tallies[tensor.form.type if format == KEEP else format]
+        result = tensor.view() if format == KEEP else _encode(tensor, format, tally)
+        tally.tensors += 1
+        tally.before += tensor.stop - tensor.start
+        tally.after += len(result)
+        progress.update(tensor.stop - tensor.start)
+        return result
+
+    entries, remarks = [], []
+    for name, form, _ in entries_of(path, model):
+        format, reason = policy.choose(model._tensors[name])
+        if reason:
+            remarks.append(f"{name} stays {form.type}: {reason}")
+        if format != KEEP:
+            dtype = form.type if form.kind == "dense" else form.dtype
+            form = Form("blocks", format, form.shape, dtype, form.transposed)
+        entries.append(Entry(name, form, partial(data, model._tensors[name], format)))
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as progress:
+        write(path, entries, _metadata(model.metadata, options.format, to_gguf))
+    for remark in remarks:
+        print(printable(remark))
+    _report(tallies)
+
+
+def _metadata(metadata: Mapping[str, Any], format: str, to_gguf: bool) -> Mapping[str, Any]:
+    kept = metadata.without("general.file_type") if isinstance(metadata, Metadata) else dict(metadata)
+    if not to_gguf:
+        return kept
+    file_type = {"general.file_type": _FILE_TYPES[format]} if format in _FILE_TYPES else {}
+    return kept | {"general.quantization_version": 2, **file_type}
+
+
+def _encode(tensor: Tensor, format: str, tally: _Tally) -> memoryview:
+    x = dequantize(to_array(tensor._replace(form=tensor.form._replace(transposed=False)), None, None))
+    x = x.reshape(-1, x.shape[-1])
+    try:
+        q = quantize(x, format)
+    except ValueError as error:
+        raise ValueError(f"tensor {tensor.name!r}, as a matrix of shape {x.shape}: {error}") from None
+    step = max(1, _COMPARED_AT_ONCE // x.shape[1])
+    for start in range(0, len(x), step):
+        want = x[start : start + step].astype(np.float64)
+        tally.signal += np.einsum("ij,ij->", want, want)
+        want -= dequantize(q[start : start + step, :], dtype=np.float32)
+        tally.noise += np.einsum("ij,ij->", want, want)
+    return bytes_of(q)
+
+
+def _report(tallies: Mapping[str, _Tally]) -> None:
+    def row(name: str, tally: _Tally) -> list[str]:
+        error = f"{math.sqrt(tally.noise / tally.signal):.2%}" if tally.signal else ""
+        return [name, str(tally.tensors), megabytes(tally.before), megabytes(tally.after), error]
+
+    groups = tallies.values()
+    total = _Tally(
+        sum(t.tensors for t in groups), sum(t.before for t in groups), sum(t.after for t in groups)
+    )
+    rows = [row(*item) for item in (*sorted(tallies.items()), ("all", total))]
+    print_table(["format", "tensors", "before", "after", "RMS error"], rows, left=1)

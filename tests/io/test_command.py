@@ -1,0 +1,124 @@
+import json
+import re
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import arrayops as ao
+from arrayops._cli import main
+
+T = gguf.GGMLQuantizationType
+UP = "blk.0.ffn_up.weight"
+
+
+@pytest.fixture
+def arrays():
+    rng = np.random.default_rng(0)
+    shapes = {
+        UP: (70, 64),
+        "blk.0.ffn_up_exps.weight": (2, 5, 32),
+        "blk.0.ffn_down.weight": (4, 40),
+        "blk.0.ffn_gate_inp.weight": (2, 64),
+        "output.weight": (8, 64),
+        "output_norm.weight": (64,),
+    }
+    return {name: rng.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
+
+
+@pytest.fixture
+def source(tmp_path, arrays):
+    ao.save(tmp_path / "in.gguf", arrays, metadata={"general.architecture": "llama", "general.file_type": 1})
+    return tmp_path / "in.gguf"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_info(python):
+    shown = python("-m", "arrayops", "info")
+    assert re.search(r"^threads: \d+$", shown, re.MULTILINE)
+    assert re.search(r"^numpy: CPU \(\w+", shown, re.MULTILINE)
+
+
+def test_inspect(command, tmp_path):
+    path = tmp_path / "a.safetensors"
+    ao.save(path, {"w": ao.quantize(np.ones((3, 64)), "q4_0").mT, "\x1b[2J\né": np.ones(64, np.float16)})
+    found = json.loads(command("inspect", path, "--json")[1])
+    sizes = {"weights": 192, "bytes": 108, "bits_per_weight": 4.5}
+    assert found["tensors"][0] == {"name": "w", "format": "q4_0", "shape": [64, 3], **sizes}
+    assert found["total"] == {"tensors": 2, "weights": 256, "bytes": 236, "bits_per_weight": 7.375}
+    shown = command("inspect", path)[1]
+    assert re.search(r"^w +q4_0 +\(64, 3\) +4\.50\n\\x1b\[2J\\né +float16", shown, re.MULTILINE)
+
+
+def test_quantize_to_gguf(command, source, arrays, tmp_path):
+    out = tmp_path / "out.gguf"
+    rules = ["--tensor", "output.*=keep", "--tensor", "output.w*=q8_0"]
+    status, shown, _ = command("quantize", source, out, "--format", "Q4_0", *rules)
+    reader = gguf.GGUFReader(out)
+    assert (status, reader.fields["general.file_type"].contents()) == (0, gguf.LlamaFileType.MOSTLY_Q4_0)
+    assert [t.tensor_type for t in reader.tensors] == [T.Q4_0, T.Q4_0, T.F16, T.F16, T.Q8_0, T.F16]
+    for tensor in reader.tensors:
+        want = gguf.quants.quantize(arrays[tensor.name].astype(np.float32), tensor.tensor_type)
+        assert tensor.data.tobytes() == want.tobytes()
+    assert "ffn_down.weight stays float16: GGUF needs rows that are a multiple of 32 long, not 40" in shown
+    assert "ffn_gate_inp.weight stays float16: llama.cpp may need it dense" in shown
+    x = arrays["output.weight"].astype(np.float64)
+    error = np.linalg.norm(gguf.quants.dequantize(reader.tensors[4].data, T.Q8_0) - x) / np.linalg.norm(x)
+    assert re.search(rf"^q8_0 +1 .* {error:.2%}$", shown, re.MULTILINE)
+
+
+def test_quantize_to_safetensors_and_again(command, arrays, tmp_path):
+    source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    others = {"ids": np.ones((2, 32), np.int64), "conv": np.ones((4, 4, 3, 3), np.float32)}
+    safetensors.numpy.save_file(arrays | others, source)
+    shown = command("quantize", source, out, "--format", "q8_0")[1]
+    assert "ids stays int64" in shown
+    assert "conv stays float32: its rows are too short" in shown
+    first = ao.load(out)
+    assert command("quantize", out, out, "--format", "q4_1", "--overwrite")[0] == 0
+    for name, x in arrays.items():
+        if x.ndim > 1:
+            want = ao.quantize(x, "q8_0")
+            assert np.array_equal(ao.dequantize(first[name]), ao.dequantize(want))
+            assert np.array_equal(ao.dequantize(ao.load(out)[name]), ao.dequantize(ao.quantize(want, "q4_1")))
+
+
+def test_a_transposed_array_keeps_its_groups(command, arrays, tmp_path):
+    path, q = tmp_path / "a.safetensors", ao.quantize(arrays[UP], "q8_0", axis=-2)
+    ao.save(path, {"w": q})
+    command("quantize", path, path, "--format", "q4_0", "--overwrite")
+    assert np.array_equal(ao.dequantize(ao.load(path)["w"]), ao.dequantize(ao.quantize(q, "q4_0", axis=-2)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("inspect none.gguf", "No such file"),
+        ("quantize in.gguf in.gguf --format q4_0", "pass --overwrite"),
+        ("quantize in.gguf out.npz --format q4_0", "must end in"),
+        ("quantize in.gguf out.gguf --format q3", "invalid choice"),
+        ("quantize in.gguf out.gguf --format q4_0 --tensor x=keep", "no tensor's name matches 'x'"),
+        ("quantize in.gguf out.gguf --format q4_0 --tensor x", "is not PATTERN="),
+        ("quantize nan.gguf out.gguf --format q4_0", r"tensor '\\n'.*cannot quantize nan at \(0, 0\)"),
+    ],
+)
+def test_an_error_is_one_line_and_changes_nothing(command, source, monkeypatch, arguments, cause):
+    monkeypatch.chdir(source.parent)
+    ao.save("nan.gguf", {"\n": np.full((2, 32), np.nan)})
+    before = {path: path.read_bytes() for path in source.parent.iterdir()}
+    status, shown, error = command(*arguments.split())
+    assert (bool(status), shown) == (True, "")
+    assert re.fullmatch(f"arrayops.*: error: .*{cause}.*\n", error)
+    assert {path: path.read_bytes() for path in source.parent.iterdir()} == before
