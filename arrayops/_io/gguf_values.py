@@ -134,15 +134,6 @@ class Metadata(Mapping[str, Any]):
         cursor.skip(key, type_id)
         return type_id, self._file.data[at : cursor.at]
 
-    def type_ids(self, key: str) -> tuple[int, ...]:
-        """The key's GGUF type, then that of its first item at each depth: (9, 8) is an array of strings."""
-        type_id, at = self._entries[key]
-        cursor, ids, length = Cursor(self._file, at), [type_id], 1
-        while ids[-1] == ARRAY and length:
-            type_id, length = cursor.unpack("IQ")
-            ids.append(type_id)
-        return tuple(ids)
-
     def without(self, *keys: str) -> "Metadata":
         return Metadata(self._file, {key: entry for key, entry in self._entries.items() if key not in keys})
 

@@ -1,9 +1,9 @@
 """`save`, which replaces a file whole or not at all."""
 
 import os
-import secrets
 import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +63,10 @@ def _replace(
 ) -> None:
     # A file that was private stays so, also while its successor is being written.
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
-    draft = path.with_name(f".arrayops-{secrets.token_hex(8)}.partial")
+    draft = path.with_name(f".arrayops-{os.urandom(8).hex()}.partial")
+    opener = partial(os.open, mode=0o666 if mode is None else mode | stat.S_IRUSR)
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as stream:
+        with open(draft, "xb", opener=opener) as stream:
             stream.writelines(contents)
             stream.flush()
             os.fsync(stream.fileno())

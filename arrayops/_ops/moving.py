@@ -34,4 +34,4 @@ def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None) -> Array
 
 
 def on_host(x: Array) -> np.ndarray:
-    return x if isinstance(x, np.ndarray) else adapter_of(x).to_host(x)
+    return np.asarray(x) if isinstance(x, np.ndarray | np.generic) else adapter_of(x).to_host(x)

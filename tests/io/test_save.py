@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import os
@@ -146,7 +147,8 @@ def test_any_memory_order_is_exact(tmp_path, suffix):
         "swapped": x.astype(">f8"),
         "bfloat16": x.astype(ml_dtypes.bfloat16).T,
         "empty": x[:0],
-        "scalar": np.array(2.5),
+        "no axes": np.array(2.5),
+        "scalar": x.max(),
     }
     ao.save(path, arrays | {"packed": ao.pack(x)})
     model = ao.load(path)
@@ -300,3 +302,25 @@ def test_one_array_is_in_memory_at_a_time(tmp_path, suffix):
     finally:
         tracemalloc.stop()
     assert peak < 1.5 * size
+
+
+@both
+def test_a_mutated_file_is_refused_or_survives_saving(tmp_path, suffix):
+    path, copy, rng = tmp_path / f"a{suffix}", tmp_path / f"b{suffix}", np.random.default_rng(0)
+    ao.save(path, {"q": ao.quantize(weights(2, 32), "q4_0"), "b": weights(2)}, metadata={"k": [1, 2]})
+    whole, survivors = path.read_bytes(), 0
+
+    def contents(model):
+        arrays = {name: (x.shape, np.asarray(x).tobytes()) for name, x in model.items()}
+        return arrays, repr(dict(model.metadata))
+
+    for i in range(400):
+        data = bytearray(whole)
+        data[rng.integers(len(data))] = rng.choice([0, 1, 2, 255, *b'0129-"[', rng.integers(256)])
+        (mutant := tmp_path / f"{i}{suffix}").write_bytes(data)
+        with contextlib.suppress(ao.FormatError):
+            want = contents(ao.load(mutant))
+            ao.save(copy, ao.load(mutant))
+            assert contents(ao.load(copy)) == want
+            survivors += 1
+    assert survivors > 20
