@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from arrayops._arrays import FLOATS
 from arrayops._formats import FORMATS
 from arrayops._io.mapped import Form, Tensor
 from arrayops._io.safetensors_quantized import stored_shape
 
 KEEP = "keep"
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 # llama.cpp only multiplies by these or takes their rows. Many others, such as routers, positions and
 # convolutions, must stay dense, and each new architecture adds to those.
 _LLAMA_CPP_MATRICES = re.compile(
@@ -45,7 +45,7 @@ class Policy(NamedTuple):
 
     def _obstacle(self, form: Form, format: str) -> str | None:
         span = FORMATS[format].layout.scheme.span
-        if form.type not in (*_FLOATS, *FORMATS):
+        if form.type not in (*FLOATS, *FORMATS):
             return "that type cannot be quantized"
         if 0 in form.shape:
             return "it is empty"

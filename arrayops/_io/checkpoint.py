@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from arrayops._arrays import FLOATS
 from arrayops._io.errors import refusal
 from arrayops._io.json_object import read_object
 from arrayops._io.mapped import Tensor
@@ -17,7 +18,6 @@ _SCALES = {
     "weight_scale_inv": "fp8",
     "scales": "mlx",
 }
-_WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def weights(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -54,7 +54,7 @@ def _refuse_undeclared(path: Path, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         last = name.rpartition(".")[2]
         method = _CODES.get(last)
-        if last == "weight" and tensor.form.type not in _WIDE_FLOATS:
+        if last == "weight" and tensor.form.type not in FLOATS:
             module = name.removesuffix("weight")
             method = next((method for part, method in _SCALES.items() if module + part in tensors), None)
         if method:

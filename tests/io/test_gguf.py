@@ -92,30 +92,33 @@ def test_unknown_type_fails_alone(raw_gguf):
 
 
 @pytest.mark.parametrize(
-    ("value", "kind"),
+    ("value", "types"),
     [
-        (255, Value.UINT8),
-        (-128, Value.INT8),
-        (65535, Value.UINT16),
-        (-32768, Value.INT16),
-        (2**32 - 1, Value.UINT32),
-        (-(2**31), Value.INT32),
-        (2**64 - 1, Value.UINT64),
-        (-(2**63), Value.INT64),
-        (0.5, Value.FLOAT32),
-        (0.1, Value.FLOAT64),
-        (True, Value.BOOL),
-        ("größe\0", Value.STRING),
-        (["a", "", "語"], Value.ARRAY),
-        ([1, -2], Value.ARRAY),
-        ([True, False], Value.ARRAY),
-        ([[1, 2], [3]], Value.ARRAY),
+        (255, [Value.UINT8]),
+        (-128, [Value.INT8]),
+        (65535, [Value.UINT16]),
+        (-32768, [Value.INT16]),
+        (2**32 - 1, [Value.UINT32]),
+        (-(2**31), [Value.INT32]),
+        (2**64 - 1, [Value.UINT64]),
+        (-(2**63), [Value.INT64]),
+        (0.5, [Value.FLOAT32]),
+        (0.1, [Value.FLOAT64]),
+        (True, [Value.BOOL]),
+        ("größe\0", [Value.STRING]),
+        (["a", "", "語"], [Value.ARRAY, Value.STRING]),
+        ([1, -2], [Value.ARRAY, Value.INT32]),
+        ([True, False], [Value.ARRAY, Value.BOOL]),
+        ([[1, 2], [3]], [Value.ARRAY, Value.ARRAY, Value.INT32]),
     ],
 )
-def test_metadata(write_gguf, value, kind):
-    metadata = load(write_gguf({}, setup=lambda writer: writer.add_key_value("k", value, kind))).metadata
+def test_metadata(write_gguf, value, types):
+    metadata = load(write_gguf({}, setup=lambda writer: writer.add_key_value("k", value, types[0]))).metadata
     assert metadata == {"general.architecture": "llama", "k": value}
     assert repr(metadata["k"]) == repr(value)
+    type_id, data = metadata.encoded("k")
+    item_types = [int.from_bytes(data[12 * depth :][:4], "little") for depth in range(len(types) - 1)]
+    assert [type_id, *item_types] == types
 
 
 def test_empty_array_and_bytes_that_are_not_text(raw_gguf):
