@@ -1,14 +1,16 @@
 """Inference ops for any Array API library, with fast products of quantized weights: `x @ q.mT`."""
 
-from arrayops._formats import formats
+from arrayops._formats import Scheme, formats
 from arrayops._io import FormatError, load, save
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import erf, gelu, leaky_relu, lookup, multiply, relu, sigmoid, silu, tanh
+from arrayops._ops.encoding import quantize
 from arrayops._ops.indexing import take
 from arrayops._ops.joining import assign, concat
 from arrayops._ops.matmul import matmul
 from arrayops._ops.moving import to_device
-from arrayops._ops.quantization import from_bytes, pack, quantize
+from arrayops._ops.packing import from_bytes, pack
+from arrayops._ops.parts import from_parts
 from arrayops._ops.reductions import logsumexp, max, mean, min, sum
 from arrayops._ops.rows import exp_sum, layer_norm, log_softmax, rms_norm, softmax
 from arrayops._quantized import QuantizedArray
@@ -17,6 +19,7 @@ from arrayops._threads import get_num_threads, set_num_threads
 __all__ = [
     "FormatError",
     "QuantizedArray",
+    "Scheme",
     "assign",
     "concat",
     "dequantize",
@@ -24,6 +27,7 @@ __all__ = [
     "exp_sum",
     "formats",
     "from_bytes",
+    "from_parts",
     "gelu",
     "get_num_threads",
     "layer_norm",

@@ -164,12 +164,12 @@ class Adapter(Generic[ProgramT]):
         """A NumPy array or one of the framework's own on `device`, or where it is or by default if None."""
         return xp.asarray(x) if device is None else xp.asarray(x, device=device)
 
-    def buffer_device(self, q: "QuantizedArray", device: Any) -> Any:
-        """Where the buffers go when `q` is put on `device`."""
-        return device
+    def buffer_devices(self, q: "QuantizedArray", device: Any) -> Sequence[Any]:
+        """Where each buffer goes when `q` is put on `device`."""
+        return [device] * len(q.buffers)
 
     def logical_device(self, q: "QuantizedArray") -> Any:
-        """The inverse of `buffer_device`."""
+        """The inverse of `buffer_devices`."""
         return array_api_compat.device(q.buffers[0])
 
     def adopt(self, buffer: Array) -> Array:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, wraps
 from itertools import count
 from math import prod
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import array_api_compat
 import numpy as np
@@ -22,9 +22,13 @@ from arrayops._arrays import (
     is_number,
     namespace_of,
 )
+from arrayops._formats.format import Label
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
 from arrayops._libraries import adapter_of
+
+if TYPE_CHECKING:
+    from arrayops._ops.parts import Parts
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,19 +37,20 @@ R = TypeVar("R")
 class QuantizedArray:
     """A matrix, or a batch of them, held as codes and scales in another library's arrays.
 
-    Make one with `quantize`, `from_bytes` or `load`, and multiply by it with `x @ q.mT`.
+    Make one with `quantize`, `from_bytes`, `from_parts` or `load`, and multiply by it with `x @ q.mT`.
 
     Invariants:
         The stored matrix is `(N, K)` with its groups along K. A transposed array shows it as `(K, N)`.
         The buffers are `[*batch, n_tiles, k_tiles, bytes]`, and they give the shape: only the number of
         rows and columns of padding is recorded beside them.
+        If the columns are permuted, a last buffer says how: int32 `[*batch, 1, 1, K]`.
     """
 
     __slots__ = (
         "__weakref__",
         "_buffers",
         "_dtype",
-        "_format",
+        "_label",
         "_layout",
         "_mT",
         "_padding",
@@ -62,18 +67,19 @@ class QuantizedArray:
         layout: Layout,
         matrix: Shape,
         *,
-        format: str,
+        label: Label,
         dtype: str,
         transposed: bool = False,
     ) -> None:
         adapter, (n, k) = adapter_of(buffers[0]), matrix
-        self._buffers = tuple(map(adapter.adopt, buffers))
-        self._layout, self._format, self._dtype, self._transposed = layout, format, dtype, transposed
+        count = len(layout.leaves)
+        self._buffers = (*map(adapter.adopt, buffers[:count]), *buffers[count:])
+        self._layout, self._label, self._dtype, self._transposed = layout, label, dtype, transposed
         self._padding = (-n % layout.rows, -k % layout.scheme.span)
         self._static = None
         self._mT: QuantizedArray | None = None
         self._signature = _token(
-            layout, self._padding, dtype, transposed, *map(adapter.signature, self._buffers)
+            layout, label, self._padding, dtype, transposed, *map(adapter.signature, self._buffers)
         )
 
     def _with(
@@ -88,10 +94,30 @@ class QuantizedArray:
             buffers or self._buffers,
             self._layout,
             matrix or self._matrix,
-            format=self._format,
+            label=self._label,
             dtype=dtype or self._dtype,
             transposed=self._transposed if transposed is None else transposed,
         )
+
+    def _retiled(
+        self, tiles: Sequence[Array], matrix: Shape | None = None, **changes: Any
+    ) -> "QuantizedArray":
+        """`_with` other rows, in the same order of columns."""
+        return self._with([*tiles, *self._buffers[len(tiles) :]], matrix, **changes)
+
+    def _ordered(self, order: Array | None) -> "QuantizedArray":
+        """With `order` in place of its own."""
+        return self._with([*self._tiles, *([] if order is None else [order[..., None, None, :]])])
+
+    @property
+    def _tiles(self) -> tuple[Array, ...]:
+        """The layout's buffers."""
+        return self._buffers[: len(self._layout.leaves)]
+
+    @property
+    def _order(self) -> Array | None:
+        """`(*batch, K)`: the column that each stored one shows as."""
+        return self._buffers[-1][..., 0, 0, :] if len(self._buffers) > len(self._layout.leaves) else None
 
     @property
     def _batch(self) -> Shape:
@@ -101,7 +127,7 @@ class QuantizedArray:
     def _matrix(self) -> tuple[int, int]:
         """The stored `(N, K)`."""
         (n_tiles, k_tiles), (rows, columns) = self._buffers[0].shape[-3:-1], self._padding
-        return n_tiles * self._layout.rows - rows, k_tiles * self.scheme.span - columns
+        return n_tiles * self._layout.rows - rows, k_tiles * self._layout.scheme.span - columns
 
     @property
     def _row_axis(self) -> int:
@@ -119,11 +145,11 @@ class QuantizedArray:
 
     @property
     def format(self) -> str:
-        return self._format
+        return self._label.name
 
     @property
     def scheme(self) -> Scheme:
-        return self._layout.scheme
+        return self._label.scheme
 
     @property
     def shape(self) -> Shape:
@@ -146,7 +172,8 @@ class QuantizedArray:
     @property
     def nbytes(self) -> int:
         """The size of the buffers."""
-        return sum(prod(buffer.shape) for buffer in self._buffers)
+        order = 0 if self._order is None else 4 * prod(self._buffers[-1].shape)
+        return sum(prod(buffer.shape) for buffer in self._tiles) + order
 
     @property
     def device(self) -> Any:
@@ -172,9 +199,15 @@ class QuantizedArray:
 
     def to_bytes(self) -> bytes:
         """The format's blocks, row after row: the inverse of `from_bytes`."""
-        from arrayops._ops.quantization import to_bytes
+        from arrayops._ops.packing import to_bytes
 
         return to_bytes(self)
+
+    def to_parts(self) -> "Parts":
+        """A named tuple of the arguments that `from_parts` makes the same values from."""
+        from arrayops._ops.parts import to_parts
+
+        return to_parts(self)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -197,15 +230,15 @@ class QuantizedArray:
         return np.asarray(ao.dequantize(self), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from arrayops._ops.quantization import reduce
+        from arrayops._ops.packing import reduce
 
         return reduce(self)
 
     def __repr__(self) -> str:
         if self._signature < 0:  # It carries other leaves than buffers.
-            return f"QuantizedArray(format={self._format!r}, buffers={self._buffers})"
+            return f"QuantizedArray(format={self.format!r}, buffers={self._buffers})"
         return (
-            f"QuantizedArray(shape={self.shape}, format={self._format!r}, dtype={self._dtype}, "
+            f"QuantizedArray(shape={self.shape}, format={self.format!r}, dtype={self._dtype}, "
             f"nbytes={self.nbytes}, device={self.device})"
         )
 

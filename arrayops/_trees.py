@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arrayops._adapters import Array
+from arrayops._formats.format import Label
 from arrayops._formats.layout import Layout
 from arrayops._quantized import QuantizedArray
 
@@ -18,7 +19,7 @@ class Static(NamedTuple):
     """
 
     layout: Layout
-    format: str
+    label: Label
     dtype: str
     transposed: bool
     padding: tuple[int, int]
@@ -30,21 +31,21 @@ def flatten(q: QuantizedArray) -> tuple[tuple[Array, ...], Static]:
         tiles = tuple(
             n if pad else None for n, pad in zip(q._buffers[0].shape[-3:-1], q._padding, strict=True)
         )
-        q._static = Static(q._layout, q._format, q._dtype, q._transposed, q._padding, tiles)
+        q._static = Static(q._layout, q._label, q._dtype, q._transposed, q._padding, tiles)
     return q._buffers, q._static
 
 
 def unflatten(static: Static, leaves: Sequence[Any]) -> QuantizedArray:
     """The inverse of `flatten`. Other leaves than buffers, such as shapes or masks, are only carried."""
-    layout, format, dtype, transposed, padding, tiles = static
+    layout, label, dtype, transposed, padding, tiles = static
     if not _are_buffers(layout, leaves):
         q = object.__new__(QuantizedArray)
         q._buffers, q._static, q._mT, q._signature = tuple(leaves), static, None, -1
-        q._layout, q._format, q._dtype, q._transposed, q._padding, _ = static
+        q._layout, q._label, q._dtype, q._transposed, q._padding, _ = static
         return q
     edges = layout.rows, layout.scheme.span
     matrix = tuple(map(_size, leaves[0].shape[-3:-1], tiles, edges, padding))
-    return QuantizedArray(leaves, layout, matrix, format=format, dtype=dtype, transposed=transposed)
+    return QuantizedArray(leaves, layout, matrix, label=label, dtype=dtype, transposed=transposed)
 
 
 def _are_buffers(layout: Layout, leaves: Sequence[Any]) -> bool:
@@ -53,7 +54,7 @@ def _are_buffers(layout: Layout, leaves: Sequence[Any]) -> bool:
         and leaf.dtype == np.uint8
         and leaf.ndim > 2
         and leaf.shape == (*leaves[0].shape[:-1], layout.rows * part.record.size)
-        for leaf, part in zip(leaves, layout.leaves, strict=True)
+        for leaf, part in zip(leaves, layout.leaves, strict=False)
     )
 
 

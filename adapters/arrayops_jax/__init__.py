@@ -9,7 +9,7 @@ from arrayops_jax.adapter import JaxAdapter
 
 ADAPTER = JaxAdapter()
 
-_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("codes", "scales")))
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("codes", "scales", "permutation")))
 
 
 def _flatten_with_keys(q: QuantizedArray) -> tuple[list[tuple[object, object]], Static]:

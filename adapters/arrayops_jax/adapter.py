@@ -96,14 +96,14 @@ class JaxAdapter(Adapter[Call]):
             x = x.astype(x.dtype.newbyteorder("="))
         return jax.device_put(x, jax.devices(device)[0] if isinstance(device, str) else device)
 
-    def buffer_device(self, q: QuantizedArray, device: Any) -> Any:
+    def buffer_devices(self, q: QuantizedArray, device: Any) -> Sequence[Any]:
         if isinstance(device, PartitionSpec):
-            return self._buffer_spec(q, device, jax.sharding.get_abstract_mesh())
+            return self._buffer_specs(q, device, jax.sharding.get_abstract_mesh())
         if isinstance(device, NamedSharding):
-            return device.update(spec=self._buffer_spec(q, device.spec, device.mesh))
+            return [device.update(spec=spec) for spec in self._buffer_specs(q, device.spec, device.mesh)]
         if isinstance(device, jax.sharding.Sharding) and device.num_devices > 1:
             raise TypeError(f"a quantized array is sharded by a NamedSharding, not a {type(device).__name__}")
-        return device
+        return super().buffer_devices(q, device)
 
     def logical_device(self, q: QuantizedArray) -> Any:
         device = super().logical_device(q)
@@ -111,8 +111,8 @@ class JaxAdapter(Adapter[Call]):
             return device
         return device.update(spec=PartitionSpec(*_other_order(q, tuple(device.spec)[: q.ndim])))
 
-    def _buffer_spec(self, q: QuantizedArray, spec: PartitionSpec, mesh: Any) -> PartitionSpec:
-        """Each shard of the last two axes must be whole tiles."""
+    def _buffer_specs(self, q: QuantizedArray, spec: PartitionSpec, mesh: Any) -> list[PartitionSpec]:
+        """Each shard of the last two axes must be whole tiles, and has any order of columns whole."""
         if len(spec) > q.ndim:
             raise ValueError(f"{spec} has more axes than shape {q.shape}")
         layout, stored = flatten(q)[1].layout, _other_order(q, tuple(spec))
@@ -126,7 +126,9 @@ class JaxAdapter(Adapter[Call]):
                     f"cannot shard an axis of {size} of {q.format} with shape {q.shape} {shards} ways: "
                     f"each part must be a multiple of {edge}, and so the axis a multiple of {shards * edge}"
                 )
-        return PartitionSpec(*stored)
+        return [
+            PartitionSpec(*(stored if i < len(layout.leaves) else stored[:-2])) for i in range(len(q.buffers))
+        ]
 
 
 def _other_order(q: QuantizedArray, entries: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from arrayops._arrays import FLOATS
 from arrayops._formats import FORMATS
 from arrayops._io.mapped import Form, Tensor
-from arrayops._io.safetensors_quantized import stored_shape
+from arrayops._io.safetensors_quantized import form_of, stored_shape
 
 KEEP = "keep"
 
@@ -44,7 +44,7 @@ class Policy(NamedTuple):
         return (KEEP, reason) if reason else (format, None)
 
     def _obstacle(self, form: Form, format: str) -> str | None:
-        span = FORMATS[format].layout.scheme.span
+        span = FORMATS[format].scheme.stored(form.shape[-1]).span
         if form.type not in (*FLOATS, *FORMATS):
             return "that type cannot be quantized"
         if 0 in form.shape:
@@ -57,7 +57,7 @@ class Policy(NamedTuple):
         """A reason that naming the tensor overrules."""
         if self.for_llama_cpp and not _LLAMA_CPP_MATRICES.fullmatch(tensor.name):
             return "llama.cpp may need it dense"
-        nbytes = math.prod(stored_shape(format, tensor.form.shape))
+        nbytes = math.prod(stored_shape(form_of(format, tensor.form.shape)))
         if tensor.form.kind == "dense" and nbytes >= tensor.stop - tensor.start:
             return "its rows are too short to gain"
         return None

@@ -20,10 +20,11 @@ from arrayops._io import load
 from arrayops._io.arrays import to_array
 from arrayops._io.entries import Entry, bytes_of, entries_of
 from arrayops._io.gguf_values import Metadata
-from arrayops._io.mapped import Form, Tensor
+from arrayops._io.mapped import Tensor
+from arrayops._io.safetensors_quantized import form_of
 from arrayops._io.saving import write
 from arrayops._ops.decoding import dequantize
-from arrayops._ops.quantization import quantize
+from arrayops._ops.encoding import quantize
 
 _ENCODED = [name for name, format in FORMATS.items() if format.encoder]
 _FILE_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9}  # GGUF's `general.file_type`.
@@ -93,7 +94,7 @@ def run(options: Namespace) -> None:
             remarks.append(f"{name} stays {form.type}: {reason}")
         if format != KEEP:
             dtype = form.type if form.kind == "dense" else form.dtype
-            form = Form("blocks", format, form.shape, dtype, form.transposed)
+            form = form_of(format, form.shape, dtype, form.transposed)
         entries.append(Entry(name, form, partial(data, model._tensors[name], format)))
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as progress:
         write(path, entries, _metadata(model.metadata, options.format, to_gguf))

@@ -1,5 +1,7 @@
 """A format is bytes in a file, a scheme is arithmetic, and a layout is order in memory."""
 
-from arrayops._formats.ggml import FORMATS, PACKED, Format, find_format, formats
+from arrayops._formats.format import Format
+from arrayops._formats.named import FORMATS, PACKED, find_format, formats, name_of
+from arrayops._formats.scheme import Scheme
 
-__all__ = ["FORMATS", "PACKED", "Format", "find_format", "formats"]
+__all__ = ["FORMATS", "PACKED", "Format", "Scheme", "find_format", "formats", "name_of"]

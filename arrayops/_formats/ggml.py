@@ -1,29 +1,31 @@
 """The block formats of GGUF files: each one's scheme and bit fields."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 
-from arrayops._arrays import FLOATS
+import numpy as np
+
+from arrayops._arrays import Array, constant, gather, look_up, namespace_of
 from arrayops._formats import rounding
-from arrayops._formats.layout import CHUNK, Layout, row_major, unpacked
+from arrayops._formats.format import Blocks, Format
+from arrayops._formats.layout import row_major
 from arrayops._formats.record import Bits, Record
 from arrayops._formats.scheme import Scheme
+from arrayops._formats.tables import E2M1, NON_LINEAR
 
-
-@dataclass(frozen=True)
-class Format:
-    """Bytes in a file, and the encoder that makes them if there is one."""
-
-    layout: Layout
-    encoder: rounding.Encoder | None
-
-
-FORMATS: dict[str, Format] = {}
+FORMATS: list[Format] = []
 
 
 def _define(
     name: str, scheme: Scheme, size: int, *bits: Bits, encoder: rounding.Encoder | None = None
 ) -> None:
-    FORMATS[name] = Format(row_major(name, scheme, Record(size, bits)), encoder)
+    FORMATS.append(Format(name, scheme, encoder, Blocks(row_major(name, scheme, Record(size, bits)), size)))
+
+
+def _rework(size: int, widen: Callable[[Array], Array], narrow: Callable[[Array], Array]) -> None:
+    """The last format's bit fields describe not its blocks, of `size` bytes, but what `widen` makes."""
+    assert FORMATS[-1].blocks
+    FORMATS[-1] = replace(FORMATS[-1], blocks=Blocks(FORMATS[-1].blocks.layout, size, widen, narrow))
 
 
 def _half(field: str, at: int) -> Bits:
@@ -46,8 +48,6 @@ def _six_bit_scales(at: int) -> list[Bits]:
     return bits
 
 
-_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _MINIMUM = Bits("offsets", at=2, width=16, flip=0x8000)  # The file adds what the scheme subtracts.
 
 _define(
@@ -142,10 +142,10 @@ _define(
     Bits("scales", at=192, width=8, count=16, flip=0x80),
     _half("block_scales", 208),
 )
-_define("iq4_nl", Scheme(4, 32, _NON_LINEAR), 18, _half("scales", 0), _codes(2, 32, width=4, run=16))
+_define("iq4_nl", Scheme(4, 32, NON_LINEAR), 18, _half("scales", 0), _codes(2, 32, width=4, run=16))
 _define(
     "iq4_xs",
-    Scheme(4, 32, _NON_LINEAR, scale_dtype="int6", block=256),
+    Scheme(4, 32, NON_LINEAR, scale_dtype="int6", block=256),
     136,
     _half("block_scales", 0),
     Bits("scales", at=2, width=2, count=8, low=4),
@@ -154,7 +154,7 @@ _define(
 )
 _define(
     "mxfp4",
-    Scheme(4, 32, _TWICE_E2M1, scale_dtype="exponent8"),
+    Scheme(4, 32, tuple(2 * level for level in E2M1), scale_dtype="exponent8"),
     17,
     Bits("scales", at=0, width=8),
     _codes(1, 32, width=4, run=16),
@@ -162,24 +162,66 @@ _define(
 )
 
 
-def _floats(dtype: str) -> Format:
-    scheme = Scheme(int(dtype[-2:]), CHUNK, floats=dtype)
-    return Format(row_major(dtype, scheme, unpacked(scheme).leaves[0].record), None)
+# Ternary levels are -1, 0 and 1 times a scale. With both signs turned, they are those of plain 2-bit codes.
+_TERNARY = Scheme(2, 256)
+_TRITS = np.array([[byte * 3**i % 256 * 3 >> 8 for i in range(5)] for byte in range(256)])
+_TRITS_BYTES = 52
+
+_define(
+    "tq2_0",
+    _TERNARY,
+    66,
+    Bits("codes", at=0, width=2, count=256, run=32, flip=3),
+    Bits("scales", at=64, width=16, flip=0x8000),
+)
 
 
-PACKED = {dtype: _floats(dtype) for dtype in FLOATS}
-"""What `pack` makes: rows of plain values."""
+def _spread_trits(blocks: Array) -> Array:
+    """A byte is a fraction with five digits in base 3. Each gets two bits of a pair of bytes."""
+    xp, pairs = namespace_of(blocks), (_TRITS @ 4 ** np.arange(5)).astype("<u2")[:, None].view(np.uint8)
+    spread = gather(constant(pairs, like=blocks), blocks[:, :_TRITS_BYTES], 0)
+    return xp.concat(
+        [xp.reshape(spread, (blocks.shape[0], 2 * _TRITS_BYTES)), blocks[:, _TRITS_BYTES:]], axis=-1
+    )
 
 
-def find_format(name: str) -> Format:
-    """The format called `name`, in either case."""
-    if not isinstance(name, str):
-        raise TypeError(f"format must be a name such as 'q4_0', not {type(name).__name__}")
-    if name.lower() not in FORMATS:
-        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
-    return FORMATS[name.lower()]
+def _join_trits(records: Array) -> Array:
+    xp, digits = namespace_of(records), np.arange(4**5)[:, None] >> 2 * np.arange(5) & 3
+    fractions = (-(-256 * (digits @ 3 ** np.arange(4, -1, -1)) // 3**5)).astype(np.uint8)
+    low, high = (xp.astype(records[:, i : 2 * _TRITS_BYTES : 2], xp.int32) for i in range(2))
+    return xp.concat([look_up(fractions, low | high << 8), records[:, 2 * _TRITS_BYTES :]], axis=-1)
 
 
-def formats() -> tuple[str, ...]:
-    """The names of the quantized formats."""
-    return tuple(FORMATS)
+_define(
+    "tq1_0",
+    _TERNARY,
+    2 * _TRITS_BYTES + 2,
+    *(
+        Bits("codes", at=2 * (at + i), shift=2 * digit, width=2, first=5 * at + digit * run + i, flip=3)
+        for at, run, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4))
+        for digit in range(digits)
+        for i in range(run)
+    ),
+    Bits("scales", at=2 * _TRITS_BYTES, width=16, flip=0x8000),
+)
+_rework(_TRITS_BYTES + 2, _spread_trits, _join_trits)
+
+
+def _with_factor(blocks: Array) -> Array:
+    """A factor of 1. Unlike an E4M3 scale it can be NaN, as that of a matrix out of range must."""
+    xp, one = namespace_of(blocks), constant(np.ones(1, "<f2").view(np.uint8), like=blocks)
+    return xp.concat([blocks, xp.broadcast_to(one, (blocks.shape[0], 2))], axis=-1)
+
+
+_define(
+    "nvfp4",
+    Scheme(4, 16, E2M1, scale_dtype="float8", block=64),
+    38,
+    Bits("scales", at=0, width=8, count=4),
+    _codes(4, 64, width=4, run=8),
+    _half("block_scales", 36),
+    encoder=rounding.BY_EXTREMES,
+)
+_rework(36, _with_factor, lambda records: records[:, :36])
+# NVIDIA's own has a float32 factor for each matrix, without which small weights lose their scales.
+FORMATS[-1] = replace(FORMATS[-1], scheme=replace(FORMATS[-1].scheme, block_dtype="float32"))

@@ -1,15 +1,14 @@
 """Layouts: the order of a quantized matrix's bytes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from arrayops._arrays import Array, Shape, namespace_of, pad
 from arrayops._formats.record import Bits, Record
-from arrayops._formats.scheme import Scheme
+from arrayops._formats.scheme import CHUNK, Scheme
 
 TILE_ROWS = 16  # One 32-bit word of each row fills a cache line, and the widest vector register.
-CHUNK = 32  # Columns whose codes fill whole words at every width.
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,24 @@ def unpacked(scheme: Scheme) -> Layout:
 
 
 @cache
+def streamed(scheme: Scheme) -> Layout:
+    """`unpacked`, but with no gaps between codes, as checkpoints have them."""
+    codes = Bits("codes", at=0, width=scheme.bits, count=scheme.span)
+    others = (leaf.record for leaf in unpacked(scheme).leaves[1:])
+    return row_major("streamed", scheme, Record(scheme.span * scheme.bits // 8, (codes,)), *others)
+
+
+@cache
+def serial(scheme: Scheme) -> Layout:
+    """The records of `streamed`, one after another in one buffer. Files and pickles depend on this."""
+    bits, size = [], 0
+    for leaf in streamed(scheme).leaves:
+        bits.append(replace(leaf.record.bits[0], at=size))
+        size += leaf.record.size
+    return row_major("serial", scheme, Record(size, tuple(bits)))
+
+
+@cache
 def tiled(scheme: Scheme) -> Layout:
     """The layout in memory: codes and scales, with a row to each lane of a vector.
 
@@ -118,7 +135,7 @@ def _tiled_codes(scheme: Scheme) -> Leaf:
 def _tiled_scales(scheme: Scheme) -> Leaf:
     """The fields that the whole span shares, then for each chunk those of its groups."""
     fields = [kind for kind in scheme.fields.values() if kind.name != "codes"]
-    unit = max(kind.bits for kind in fields)
+    unit = 16 if scheme.block else fields[0].bits
     sections = [[(kind, 0) for kind in fields if kind.columns == scheme.span]]
     for chunk in range(0, scheme.span, CHUNK):
         columns = range(chunk, chunk + CHUNK, scheme.group)

@@ -30,7 +30,7 @@ class Bits:
 
     `run` elements take the lowest free bits of `run` consecutive bytes, the next `run` elements the bits
     above those, and so on until the bytes are full. So with `width=4, run=16`, byte `i` holds elements
-    `i` and `i + 16`. An element wider than a byte is little-endian.
+    `i` and `i + 16`. An element that does not fit its byte goes on in the next.
 
     Attributes:
         first: The first element.
@@ -52,12 +52,14 @@ class Bits:
 
     def pieces(self) -> Iterator[Piece]:
         for i in range(self.count):
-            for part in range(0, self.width, 8):
-                width, low = min(8, self.width - part), self.low + part
+            part = 0
+            while part < self.width:
                 layer, shift = divmod(self.shift + i // self.run * self.width + part, 8)
+                width, low = min(8 - shift, self.width - part), self.low + part
                 byte = self.at + layer * self.run + i % self.run
                 flip = self.flip >> low & (1 << width) - 1
                 yield Piece(self.field, self.first + i, low, width, byte, shift, flip)
+                part += width
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from arrayops._formats import FORMATS
+from arrayops._io import safetensors_quantized
 from arrayops._io.errors import refusal
 from arrayops._io.mapped import Tensor
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import to_device
-from arrayops._ops.quantization import restore
+from arrayops._ops.packing import restore
 
 
 def to_array(tensor: Tensor, xp: ModuleType | None, device: object) -> Any:
@@ -19,14 +20,17 @@ def to_array(tensor: Tensor, xp: ModuleType | None, device: object) -> Any:
 
 
 def _on_host(tensor: Tensor) -> Any:
-    data, (kind, type_name, shape, dtype, transposed) = np.frombuffer(tensor.view(), np.uint8), tensor.form
+    data, (kind, type_name, shape, dtype, transposed, _) = np.frombuffer(tensor.view(), np.uint8), tensor.form
     if kind == "dense":
         return data.view(_dtype(type_name)).reshape(shape)
-    if kind == "unknown" or type_name not in FORMATS:
+    if tensor.form.records:
+        return safetensors_quantized.from_rows(tensor.file.path, tensor.name, data, tensor.form)
+    if kind == "unknown" or type_name not in FORMATS or not (blocks := FORMATS[type_name].blocks):
         raise refusal(tensor.file.path, f"tensor {tensor.name!r} has the unsupported type {type_name!r}")
     stored = shape if len(shape) > 1 else (1, *shape)  # A quantized array is at least a matrix.
-    blocks = data.reshape(*FORMATS[type_name].layout.shapes(stored))
-    q = restore(blocks, type_name, stored[-2:], dtype, transposed and stored == shape)
+    q = restore(
+        data.reshape(blocks.shape(stored)), type_name, stored[-2:], dtype, transposed and stored == shape
+    )
     return q if stored == shape else dequantize(q)[0, :]
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from arrayops._arrays import dtype_name
 from arrayops._formats import PACKED
 from arrayops._io.errors import unwritable
-from arrayops._io.mapped import Form, Tensor
+from arrayops._io.mapped import Form, Records, Tensor
 from arrayops._io.model import Model
+from arrayops._io.safetensors_quantized import to_rows
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import on_host
-from arrayops._ops.quantization import blocks_of
+from arrayops._ops.packing import blocks_of, why_no_blocks
 from arrayops._quantized import QuantizedArray, namespace_for
 
 
@@ -56,7 +57,12 @@ def _held(path: Path, arrays: Mapping[str, Any], name: str) -> Entry:
 
 
 def bytes_of(x: Any) -> memoryview:
-    host = on_host(blocks_of(x) if _form(x).kind == "blocks" else dequantize(x))
+    form = _form(x)
+    host = (
+        to_rows(x, form)
+        if form.records
+        else on_host(blocks_of(x) if form.kind == "blocks" else dequantize(x))
+    )
     return np.ascontiguousarray(host, host.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
 
@@ -64,5 +70,6 @@ def _form(x: Any) -> Form:
     xp = namespace_for(x)
     dtype = dtype_name(x.dtype, xp)
     if isinstance(x, QuantizedArray) and x.format not in PACKED:
-        return Form("blocks", x.format, (*x._batch, *x._matrix), dtype, x._transposed)
+        records = Records(x.scheme, x._layout.scheme, x._order is not None) if why_no_blocks(x) else None
+        return Form("blocks", x.format, (*x._batch, *x._matrix), dtype, x._transposed, records)
     return Form("dense", dtype, tuple(x.shape))

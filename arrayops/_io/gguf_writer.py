@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from arrayops._formats import FORMATS
 from arrayops._io.entries import Entry
 from arrayops._io.errors import unwritable
 from arrayops._io.gguf import DEFAULT_ALIGNMENT, shard_path
@@ -63,6 +64,11 @@ def _placed(path: Path, entry: Entry) -> tuple[int, int]:
     """The tensor's type and its size in bytes."""
     name, form = entry.name, entry.form
     advice = "; a .safetensors file can hold it"
+    if form.records:
+        kind = f"is {form.type}, which GGUF has no type for"
+        if form.type in FORMATS and FORMATS[form.type].blocks:
+            kind = f"is {form.type}, but not in a form that gives GGUF's blocks"
+        raise unwritable(path, f"array {name!r} {kind}{advice}")
     if form.type not in _TENSOR_IDS:
         raise unwritable(path, f"array {name!r} is {form.type}, which GGUF has no type for")
     if form.transposed:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from arrayops._formats import Scheme
 from arrayops._io.errors import check_limit, refusal
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
@@ -53,12 +54,20 @@ class MappedFile:
             raise refusal(self.path, f"it is a {found} file, not {container}")
 
 
+class Records(NamedTuple):
+    """Blocks in the `serial` layout of `stored`, for an array that shows `scheme`."""
+
+    scheme: Scheme
+    stored: Scheme
+    permuted: bool = False
+
+
 class Form(NamedTuple):
     """What a tensor's bytes mean, as a row-major array.
 
     `type` is a dtype's name if `kind` is "dense", a block format's if "blocks", and otherwise the file's own
     label. Blocks run along the last axis of `shape` and decode to `dtype`.
-    If `transposed`, the array is their `.mT`.
+    If `transposed`, the array is their `.mT`. Blocks are GGUF's unless there are `records`.
     """
 
     kind: Kind
@@ -66,6 +75,7 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: str = "float32"
     transposed: bool = False
+    records: Records | None = None
 
 
 class Tensor(NamedTuple):

@@ -47,10 +47,10 @@ def _record(path: Path, entry: Entry) -> dict[str, Any]:
     name, form = entry.name, entry.form
     if name == "__metadata__":
         raise unwritable(path, f"the name {name!r} is reserved")
-    if form.type not in (FORMATS if form.kind == "blocks" else _LABELS):
+    if not form.records and form.type not in (FORMATS if form.kind == "blocks" else _LABELS):
         raise unwritable(path, f"array {name!r} is {form.type}, which cannot be saved as safetensors")
     if form.kind == "blocks":
-        return {"dtype": "U8", "shape": quantized.stored_shape(form.type, form.shape)}
+        return {"dtype": "U8", "shape": quantized.stored_shape(form)}
     return {"dtype": _LABELS[form.type], "shape": form.shape}
 
 

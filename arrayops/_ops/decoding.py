@@ -27,6 +27,7 @@ from arrayops._arrays import (
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
+from arrayops._ops.permuting import in_order, inverse
 from arrayops._problems import Decode, View, find_kernel, view_of
 from arrayops._quantized import QuantizedArray, beside, namespace_for
 
@@ -53,14 +54,16 @@ def slabs(q: QuantizedArray, copies: int = 1) -> Iterator[tuple[slice, Quantized
     tiles = at_once(q.buffers[0], n, SLAB, copies * prod(q._batch) * tile * k)
     for start in range(0, max(1, n), tiles * tile):
         stop = min(n, start + tiles * tile)
-        buffers = [buffer[..., start // tile : -(-stop // tile), :, :] for buffer in q.buffers]
-        yield slice(start, stop), q._with(buffers, (stop - start, k), transposed=False)
+        buffers = [buffer[..., start // tile : -(-stop // tile), :, :] for buffer in q._tiles]
+        yield slice(start, stop), q._retiled(buffers, (stop - start, k), transposed=False)
 
 
 def plan_decoding(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
     """For all the stored rows, or for some."""
     xp = namespace_for(q, rows)
     name = q._dtype if dtype is None else float_name(dtype, xp, "dtype")
+    if q._order is not None:
+        return partial(_unpermuted, name)
     (n, k), batch = q._matrix, q._batch
     chosen = (n,) if rows is None else tuple(rows.shape)
     result = out = View.contiguous((*batch, k, *chosen) if q._transposed else (*batch, *chosen, k), name)
@@ -90,6 +93,13 @@ def plan_decoding(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
     return definition if rows is None else checked
 
 
+def _unpermuted(dtype: str, q: QuantizedArray, rows: Array | None) -> Array:
+    values = _dispatch.run(plan_decoding, (dtype,), q._ordered(None), rows)
+    inner = values.ndim - len(q._batch)
+    with beside(values):
+        return in_order(values, inverse(q._order), -inner if q._transposed else -1, inner)
+
+
 def rows_of(layout: Layout, buffers: Sequence[Array], n: int, k: int, rows: Array) -> Array:
     """`values_of` some stored rows, touching only their tiles. Rows out of range give NaN."""
     xp, axis, (chosen, valid) = namespace_of(rows), buffers[0].ndim - 3, in_range(rows, n)
@@ -115,16 +125,17 @@ def values_of(layout: Layout, buffers: Sequence[Array], n: int, k: int) -> Array
         return reinterpret(xp.reshape(records, (*rows, spans * size)), scheme.floats)[..., :k]
     fields = layout.read(buffers, n)
     spans = tuple(fields["codes"].shape[:-1])
-    levels = look_up(np.asarray(scheme.levels, np.float32), fields["codes"])
+    levels = look_up(np.asarray(scheme.levels, np.float32) * np.float32(scheme.unit), fields["codes"])
     values = xp.reshape(levels, (*spans, scheme.span // scheme.group, scheme.group))
-    values = values * _per_group(fields, "scales", scheme)
+    if scheme.zero:
+        values = values - factors_of(fields, "zeros", scheme)[..., None]
+    values = values * factors_of(fields, "scales", scheme)[..., None]
     if scheme.offset:
-        values = values - _per_group(fields, "offsets", scheme)
+        values = values - factors_of(fields, "offsets", scheme)[..., None]
     return xp.reshape(values, (*spans[:-1], spans[-1] * scheme.span))[along(-1, slice(0, k))]
 
 
-def _per_group(fields: dict[str, Array], name: str, scheme: Scheme) -> Array:
-    values = look_up(scheme.fields[name].values, fields[name])
-    if scheme.block:
-        values = values * look_up(scheme.fields[f"block_{name}"].values, fields[f"block_{name}"])
-    return values[..., None]
+def factors_of(fields: dict[str, Array], name: str, scheme: Scheme) -> Array:
+    """Each group's scale, zero or offset in float32."""
+    values = scheme.fields[name].read(fields[name])
+    return values * scheme.fields[f"block_{name}"].read(fields[f"block_{name}"]) if scheme.block else values

@@ -220,8 +220,8 @@ def _slice_rows(q: QuantizedArray, key: slice) -> QuantizedArray:
     (n, k), layout = q._matrix, q._layout
     rows = range(n)[key]
     tiles, inside = covering_tiles(rows, layout.rows)
-    buffers = [buffer[..., tiles, :, :] for buffer in q.buffers]
+    buffers = [buffer[..., tiles, :, :] for buffer in q._tiles]
     if inside != slice(0, len(rows), 1):
         records = layout.untile(buffers, (tiles.stop - tiles.start) * layout.rows)
         buffers = layout.tile([part[..., inside, :, :] for part in records])
-    return q._with(buffers, (len(rows), k))
+    return q._retiled(buffers, (len(rows), k))

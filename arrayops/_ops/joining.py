@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from math import lcm
 from typing import Any
 
 import array_api_compat
@@ -26,6 +27,7 @@ from arrayops._dispatch import Call
 from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.indexing import ALL, Key, covering_tiles, expand_key, select, split_key, within
+from arrayops._ops.permuting import check_same_order, spoilt_unless
 from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
 
 _WHOLE_ROWS = (
@@ -69,16 +71,26 @@ def _concat(first: Array, xs: Sequence[Array], axis: int | None) -> Array:
     if axis < first.ndim - 2:
         return first._with(join(parts, axis), dtype=dtype)
     if axis == first._row_axis:
+        xs = [spoilt_unless(check_same_order("concat", first._order, x._order), x) for x in xs]
         if any(x.shape[axis] % layout.rows for x in xs[:-1]):
-            records = join([layout.untile(x.buffers, x.shape[axis]) for x in xs], -3)
-            return first._with(layout.tile(records), (total, k), dtype=dtype)
-        return first._with(join(parts, -3), (total, k), dtype=dtype)
-    if any(x.shape[axis] % first.scheme.span for x in xs[:-1]):
+            records = join([layout.untile(x._tiles, x.shape[axis]) for x in xs], -3)
+            return first._retiled(layout.tile(records), (total, k), dtype=dtype)
+        return first._retiled(join([x._tiles for x in xs], -3), (total, k), dtype=dtype)
+    sizes, group = [x.shape[axis] for x in xs], first.scheme.group
+    if isinstance(group, str) and len(xs) > 1:
         raise ValueError(
-            f"joining {first.format} along its groups needs multiples of {first.scheme.span}, "
-            f"not sizes {[x.shape[axis] for x in xs]}: `dequantize` first"
+            f"{first.format} has a scale for each {group}, so rows cannot be joined: `dequantize` first"
         )
-    return first._with(join(parts, -2), (n, total), dtype=dtype)
+    edge = lcm(layout.scheme.span, first.scheme.columns(k))
+    if any(size % edge for size in sizes[:-1]):
+        raise ValueError(
+            f"joining {first.format} along its groups needs multiples of {edge}, not sizes {sizes}: "
+            "`dequantize` first"
+        )
+    joined = first._with(join([x._tiles for x in xs], -2), (n, total), dtype=dtype)
+    if first._order is None:
+        return joined
+    return joined._ordered(xp.concat([x._order + sum(sizes[:i]) for i, x in enumerate(xs)], axis=-1))
 
 
 def assign(
@@ -198,7 +210,7 @@ def _splice(
     if not isinstance(target, QuantizedArray):
         return write(target, _like(target, source))
     _check_alike("assign", [target, source])
-    layout, new = target._layout, [_beside(buffer, target.buffers[0], "uint8") for buffer in source.buffers]
+    layout, new = target._layout, _buffers_beside(source, target)
     stored = list(target._stored.shape)
     if axis >= target.ndim - 2:
         if axis != target._row_axis or len(leading) > target.ndim - 2:
@@ -208,6 +220,10 @@ def _splice(
     _check_fit(source, tuple(stored[len(leading) :]))
     if axis < target.ndim - 2 and source._matrix == target._matrix:
         return target._with(list(map(write, target.buffers, new)))
+    if target._order is not None:
+        raise ValueError(
+            "rows with permuted columns cannot be assigned at a traced start: `dequantize` first"
+        )
     records = map(
         write, layout.untile(target.buffers, target._matrix[0]), layout.untile(new, source._matrix[0])
     )
@@ -220,6 +236,10 @@ def _beside(source: Array, target: Array, dtype: str) -> Array:
         return constant(cast(source, dtype), like=target)
     namespace_for(target, source)
     return cast(source, dtype)
+
+
+def _buffers_beside(source: QuantizedArray, target: QuantizedArray) -> list[Array]:
+    return [_beside(b, target.buffers[0], dtype_name(b.dtype, namespace_of(b))) for b in source.buffers]
 
 
 def _set_safely(target: Array, keys: Key, values: Array) -> Array:
@@ -246,6 +266,17 @@ def _check_alike(op: str, xs: Sequence[Array]) -> None:
         raise ValueError(
             f"{op} cannot mix {' and '.join(dict.fromkeys(names))}: `dequantize` or `quantize` first"
         )
+    if (
+        len(schemes := dict.fromkeys(x._layout.scheme for x in xs)) > 1
+        or len({x.scheme.group for x in xs}) > 1
+    ):
+        shown = dict.fromkeys(x.scheme for x in xs)
+        raise ValueError(
+            f"{op} cannot mix {' and '.join(map(repr, shown if len(shown) > 1 else schemes))}: "
+            "`dequantize` or `quantize` first"
+        )
+    if len({x._order is None for x in xs}) > 1:
+        raise ValueError(f"{op} cannot mix arrays with and without permuted columns: `dequantize` first")
     if len({x._transposed for x in xs}) > 1:
         raise ValueError(f"{op} cannot mix arrays whose groups run along different axes: `dequantize` first")
 
@@ -262,10 +293,14 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         or getattr(key, "shape", None)
     ):
         raise ValueError(_WHOLE_ROWS)
+    if target._order is not None:
+        return _assign_permuted(
+            target, source, index, batch, isinstance(key, slice) and len(range(n)[key]) == n
+        )
     if not isinstance(key, int | slice):  # A traced row may be in any tile.
         _check_alike("assign", [target._stored, source])
         old = layout.untile(target.buffers, n)
-        new = layout.untile([_beside(b, old[0], "uint8") for b in source.buffers], source._matrix[0])
+        new = layout.untile(_buffers_beside(source, target), source._matrix[0])
         return target._with(
             layout.tile([_assign(a, b, (*batch, key)) for a, b in zip(old, new, strict=True)])
         )
@@ -280,7 +315,7 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
     else:
         _check_fit(source, (*(old[0].shape[:-3] or (1,)), k))
         source = _rows_as_matrices(source) if old[0].ndim > 3 else source
-    new = [_beside(buffer, target.buffers[0], "uint8") for buffer in source.buffers]
+    new = _buffers_beside(source, target)
     if inside != slice(0, count, 1) or source._matrix[0] != count:
         # The other rows of these tiles stay: even the padding may be rows of an array that this one views.
         pairs = zip(layout.untile(old, count), layout.untile(new, source._matrix[0]), strict=True)
@@ -288,6 +323,18 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         new = layout.tile([_set(xp.asarray(a, copy=True), (..., inside, ALL, ALL), b) for a, b in pairs])
     buffers = [_set_safely(a, (*batch, tiles, ALL, ALL), b) for a, b in zip(target.buffers, new, strict=True)]
     return target if all(map(operator.is_, buffers, target.buffers)) else target._with(buffers)
+
+
+def _assign_permuted(
+    target: QuantizedArray, source: QuantizedArray, index: Any, batch: Key, whole: bool
+) -> QuantizedArray:
+    """`whole` matrices bring their order of columns, and rows must have that of their new neighbours."""
+    _check_alike("assign", [x._stored if isinstance(x, QuantizedArray) else x for x in (target, source)])
+    order, own = _buffers_beside(source, target)[-1][..., 0, 0, :], target._order
+    if not whole and source._matrix[1] == target._matrix[1]:
+        source = spoilt_unless(check_same_order("assign", select(own, batch), order), source)
+    tiled = _assign_quantized(target._ordered(None), source._ordered(None), index)
+    return tiled._ordered(_set_safely(own, (*batch, ALL), order) if whole else own)
 
 
 def _rows_as_matrices(q: QuantizedArray) -> QuantizedArray:

@@ -1,9 +1,8 @@
 """Matrix products of dense and quantized arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from math import prod
 from numbers import Integral
 from typing import Any
 
@@ -18,30 +17,20 @@ from arrayops._arrays import (
     Namespace,
     Shape,
     accumulator,
-    along,
-    blank,
-    cast,
     check_indices,
     dtype_name,
     float_name,
-    gather,
-    in_range,
-    is_number,
-    known,
-    namespace_of,
     promote,
 )
 from arrayops._dispatch import Call, portable
-from arrayops._formulas import Activation
-from arrayops._ops.decoding import dequantize, slabs
+from arrayops._ops import products
+from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import activation_key, as_activation
-from arrayops._ops.fusing import ArrayMaths
+from arrayops._ops.products import Product
 from arrayops._problems import Matmul, View, find_kernel, operand_view, view_of
 from arrayops._quantized import QuantizedArray, namespace_for
 
 PRECISIONS = ("full", "float16", "int8")
-_THIN = 64  # Rows or columns below which BLAS may not block a product.
-_SHORT_SUM = 2048  # Terms that BLAS's few chains of float32 additions sum within the error bound.
 _FEW = 8  # Columns of a result that are too few for the lanes of a vector.
 
 
@@ -85,18 +74,6 @@ def matmul(
         raise
 
 
-@dataclass(frozen=True)
-class _Product:
-    """A checked call. The weight is the operand that `index` selects from."""
-
-    weight_first: bool
-    batch: Shape
-    shape: Shape
-    dtype: str
-    accumulator: str
-    activation: Activation | None
-
-
 def _weight_is_first(x1: Array, x2: Array) -> bool:
     return isinstance(x1, QuantizedArray) and not isinstance(x2, QuantizedArray)
 
@@ -111,7 +88,7 @@ def _plan(
     weight_first = _weight_is_first(x1, x2)
     batch, shape = _shapes(x1, x2, index, weight_first)
     formula = None if activation is None else as_activation(activation)
-    product = _Product(weight_first, batch, shape, *_dtypes(xp, x1, x2, dtype), formula)
+    product = Product(weight_first, batch, shape, *_dtypes(xp, x1, x2, dtype), formula)
     _check_epilogue(product, xp, scale, bias)
 
     def again(x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
@@ -126,9 +103,14 @@ def _plan(
 
     if isinstance(bias, QuantizedArray) or all(isinstance(x, QuantizedArray) for x in (x1, x2)):
         return again
-    if launch := _kernel(product, x1, x2, scale, bias, index, precision):
+    x, weight = (x2, x1) if weight_first else (x1, x2)
+    if isinstance(weight, QuantizedArray) and weight._order is not None:
+        stored = partial(_with_options, precision, activation)
+        definition = portable(partial(products.permuted, product, stored), x)
+    elif launch := _kernel(product, x1, x2, scale, bias, index, precision):
         return launch
-    definition = portable(partial(_definition, product), x2 if weight_first else x1)
+    else:
+        definition = portable(partial(products.definition, product), x)
 
     def checked(x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
         check_indices(index, (x1 if weight_first else x2).shape[0])
@@ -137,8 +119,12 @@ def _plan(
     return definition if index is None else checked
 
 
+def _with_options(precision: str, activation: Any, activated: bool, dtype: str, *operands: Any) -> Array:
+    return _dispatch.run(_plan, (precision, dtype, activation if activated else None), *operands)
+
+
 def _kernel(
-    product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any, precision: str
+    product: Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any, precision: str
 ) -> Call | None:
     dense = not any(isinstance(x, QuantizedArray) for x in (x1, x2))
     if (
@@ -220,7 +206,7 @@ def _standard(name: str) -> str:
     return "float32" if name == "bfloat16" else name
 
 
-def _check_epilogue(product: _Product, xp: Namespace, scale: Any, bias: Any) -> None:
+def _check_epilogue(product: Product, xp: Namespace, scale: Any, bias: Any) -> None:
     if product.activation and product.dtype not in FLOATS:
         raise TypeError(f"an activation needs a floating-point result, not {product.dtype}: pass `dtype`")
     for name, value in (("scale", scale), ("bias", bias)):
@@ -239,7 +225,7 @@ def _check_epilogue(product: _Product, xp: Namespace, scale: Any, bias: Any) -> 
 
 
 def _problem(
-    product: _Product, x: Array, weight: Array, scale: Any, bias: Any, index: Any, precision: str
+    product: Product, x: Array, weight: Array, scale: Any, bias: Any, index: Any, precision: str
 ) -> Matmul:
     def as_matrix(view: View, *, transposed: bool) -> View:
         """An operand with its inner axis last."""
@@ -284,70 +270,3 @@ def _problem(
 def _over_index(index: View, ndim: int, batch: Shape) -> View:
     """The index's axes come before the weight's other batch axes."""
     return index.insert(len(index.shape), (1,) * (ndim - 3)).broadcast_to(batch)
-
-
-def _definition(product: _Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any) -> Array:
-    x, weight = (x2, x1) if product.weight_first else (x1, x2)
-    xp, wide = namespace_of(x), product.accumulator
-    valid = None
-    if index is not None and known(index) is None:
-        index, valid = in_range(index, weight.shape[0])
-    if isinstance(weight, QuantizedArray):
-        result = _by_slabs(cast(x, wide), weight, index, product)
-    else:
-        result = _in_short_sums(cast(x, wide), cast(_select(weight, index), wide))
-    if scale is not None:
-        result = result * _widen(scale, wide)
-    if bias is not None:
-        result = result + _widen(bias, wide)
-    if product.activation:
-        result = product.activation(ArrayMaths(x, product.dtype), result)
-    if valid is not None:
-        result = blank(result, valid, weight.ndim - 2 + (x.ndim > 1))
-    return cast(xp.asarray(result), product.dtype)
-
-
-def _in_short_sums(a: Array, b: Array) -> Array:
-    """`a @ b`. BLAS cuts the sums of a large product into blocks, but adds a thin one's terms one by one."""
-    k, inner = a.shape[-1], max(0, b.ndim - 2)
-    thin = min(a.ndim, b.ndim) == 1 or min(a.shape[-2], b.shape[-1]) < _THIN
-    step = _SHORT_SUM if thin and _kind(a) == "float32" else k
-    if k <= step:
-        return a @ b
-    parts = [slice(start, min(start + step, k)) for start in range(0, k, step)]
-    return sum(a[..., part] @ b[along(inner, part)] for part in parts)
-
-
-def _select(stack: Array, index: Any) -> Array:
-    if index is None:
-        return stack
-    return stack[int(index), ...] if is_number(index) else gather(stack, index, 0)
-
-
-def _widen(x: Any, dtype: str) -> Any:
-    if is_number(x):
-        return int(x) if dtype in INTEGERS else float(x)
-    return cast(x, dtype)
-
-
-def _by_slabs(x: Array, q: QuantizedArray, index: Any, product: _Product) -> Array:
-    """Decode and multiply a few stored rows at a time, so that the dense weight never exists."""
-    xp, vector = namespace_of(x), x.ndim == 1
-    if vector:
-        x = x[None, :]
-    elif product.weight_first:
-        x = xp.matrix_transpose(x)
-    if is_number(index):
-        q, index = q._with([_select(buffer, index) for buffer in q.buffers]), None
-    copies = 1 if index is None else -(-prod(index.shape) // max(1, len(q)))
-    pieces = (
-        (rows, dequantize(slab._with([_select(b, index) for b in slab.buffers]), dtype=product.accumulator))
-        for rows, slab in slabs(q, copies)
-    )
-    if q._transposed != product.weight_first:
-        result = xp.concat([_in_short_sums(x, xp.matrix_transpose(values)) for _, values in pieces], axis=-1)
-    else:
-        result = sum(_in_short_sums(x[..., rows], values) for rows, values in pieces)
-    if vector:
-        return result[..., 0, :]
-    return xp.matrix_transpose(result) if product.weight_first else result

@@ -29,7 +29,7 @@ def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None) -> Array
         return adapter.put(array if stays else on_host(array), xp or source, device)
 
     if isinstance(x, QuantizedArray):
-        return x._with([move(buffer, adapter.buffer_device(x, device)) for buffer in x.buffers])
+        return x._with(list(map(move, x.buffers, adapter.buffer_devices(x, device))))
     return move(x, device)
 
 

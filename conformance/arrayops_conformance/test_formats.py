@@ -10,11 +10,19 @@ import pytest
 import arrayops as ao
 from arrayops_conformance.arrays import FLOATS, array, dtype_of, host, host_dtype, in_unusual_memory, normal
 from arrayops_conformance.bounds import assert_same
-from arrayops_conformance.weights import FORMATS, gguf_values, random_blocks, weight
+from arrayops_conformance.weights import (
+    FORMATS,
+    RARE_FORMATS,
+    READ_ONLY,
+    block_columns,
+    gguf_values,
+    random_blocks,
+    weight,
+)
 
 
 def test_every_format_has_an_oracle():
-    assert set(ao.formats()) == set(FORMATS)
+    assert set(ao.formats()) == {*FORMATS, *RARE_FORMATS, "nf4", "fp8", "int8"}
 
 
 @pytest.mark.parametrize("shape", [(1, 256), (17, 512), (2, 3, 5, 256), (96, 1280)], ids=str)
@@ -26,15 +34,29 @@ def test_values_and_bytes_are_those_of_gguf(xp, rng, format, shape):
     assert q.to_bytes() == blocks.tobytes()
 
 
+@pytest.mark.parametrize("format", RARE_FORMATS)
+def test_the_rarer_formats_have_the_values_of_gguf(xp, rng, format):
+    blocks = random_blocks(rng, format, (2, 33, 1024))
+    q = ao.from_bytes(array(xp, blocks), format, (2, 33, 1024))
+    assert q.format == format
+    assert_same(q, gguf_values(blocks, format), quantized=True)
+    assert_same(pickle.loads(pickle.dumps(q)), gguf_values(blocks, format), quantized=True)
+    if format in READ_ONLY:
+        with pytest.raises(ValueError, match="cannot be written back"):
+            q.to_bytes()
+    else:
+        assert q.to_bytes() == blocks.tobytes()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_memory_is_within_8_percent_of_the_file(xp, rng, format):
     q, _ = weight(xp, rng, (64, 512), format)
     assert len(q.to_bytes()) <= q.nbytes <= 1.08 * len(q.to_bytes())
 
 
-@pytest.mark.parametrize(("format", "scale_bytes"), [("q4_0", 2), ("mxfp4", 1)])
+@pytest.mark.parametrize(("format", "scale_bytes"), [("q4_0", 2), ("mxfp4", 1), ("nvfp4", 1)])
 def test_every_stored_scale(xp, rng, format, scale_bytes):
-    shape = (256**scale_bytes, 32)
+    shape = (256**scale_bytes, block_columns(format))
     blocks = random_blocks(rng, format, shape)
     blocks[:, :scale_bytes] = np.arange(shape[0], dtype=f"<u{scale_bytes}")[:, None].view(np.uint8)
     with np.errstate(all="ignore"):

@@ -25,6 +25,10 @@ _HALVES = {
     "mxfp4": (),
 }
 FORMATS = tuple(_HALVES)
+_HALVES |= {"tq1_0": (52,), "tq2_0": (64,), "nvfp4": (), "iq1_m": ()}
+_HALVES |= dict.fromkeys(("iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), (0,))
+RARE_FORMATS = tuple(_HALVES)[len(FORMATS) :]
+READ_ONLY = tuple(format for format in RARE_FORMATS if format.startswith("iq"))
 ENCODED = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4")
 
 
@@ -51,6 +55,13 @@ def random_blocks(rng, format, shape, *, fill=None):
         blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
     if format == "mxfp4":
         blocks[:, 0] = rng.integers(123, 127, count)
+    elif format == "nvfp4":
+        blocks[:, :4] = rng.integers(0, 48, (count, 4))
+    elif format == "iq1_m":  # The top four bits of its float16.
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x10
+    elif format == "tq1_0":  # Only some bytes are ever written.
+        digits = gguf_blocks(rng.integers(-1, 2, (count, columns)), format) if count else blocks
+        blocks[:, :52] = digits[:, :52]
     return blocks.reshape(*shape[:-1], shape[-1] // columns * size)
 
 

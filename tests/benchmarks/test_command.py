@@ -51,7 +51,7 @@ def test_bandwidth_limits_a_target(floor, verdict, capsys):
     assert f"| {verdict} |" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("format", ao.formats())
+@pytest.mark.parametrize("format", weights.BLOCKS)
 def test_random_weights_are_ordinary(format):
     dense = ao.dequantize(ao.from_bytes(weights.random_blocks(format, (8, 256)), format, (8, 256)))
     assert 1e-3 < np.abs(dense).max() < 100

@@ -56,7 +56,7 @@ def test_bfloat16(write_gguf):
     assert_holds(load(path), {"w": MATRIX.astype(ml_dtypes.bfloat16)})
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.blocks])
 @pytest.mark.parametrize("shape", [(512,), (3, 512), (2, 3, 256)], ids=str)
 def test_quantized(write_gguf, name, shape):
     data, raw_type = blocks(name, shape)
@@ -77,8 +77,8 @@ def test_llama_rows_are_as_stored(write_gguf):
 
 
 def test_unsupported_type_fails_alone(write_gguf):
-    model = load(write_gguf({"odd": blocks("iq2_xxs", (2, 256)), "w": MATRIX}))
-    with pytest.raises(FormatError, match=r"model\.gguf.*'odd'.*iq2_xxs"):
+    model = load(write_gguf({"odd": (np.zeros((2, 292), np.uint8), Type.Q8_K), "w": MATRIX}))
+    with pytest.raises(FormatError, match=r"model\.gguf.*'odd'.*q8_k"):
         model["odd"]
     np.testing.assert_array_equal(model["w"], MATRIX)
 

@@ -17,6 +17,8 @@ import safetensors
 import safetensors.numpy
 
 import arrayops as ao
+from arrayops_conformance.schemes import from_parts
+from arrayops_conformance.weights import FORMATS, weight
 
 T, V = gguf.GGMLQuantizationType, gguf.GGUFValueType
 both = pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])
@@ -127,13 +129,65 @@ def test_safetensors_metadata_is_text(tmp_path):
 
 
 @both
-@pytest.mark.parametrize("format", ao.formats())
+@pytest.mark.parametrize("format", [*FORMATS, "tq2_0", "nvfp4"])
 def test_blocks_are_kept(tmp_path, suffix, format):
     path, blocks = tmp_path / f"a{suffix}", random_blocks(format, 2, 19, 512)
     ao.save(path, {"odd": np.arange(3, dtype=np.int8), "w": ao.from_bytes(blocks, format, (2, 19, 512))})
     assert stored(path)["w"] == blocks.tobytes()
     q = ao.load(path)["w"]
     assert (q.format, q.shape, q.to_bytes()) == (format, (2, 19, 512), blocks.tobytes())
+
+
+def test_safetensors_holds_any_scheme(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "a.safetensors"
+    arrays = {case: from_parts(np, rng, case, (2, 3, 150))[0] for case in ("zeros", "3 bits", "fp8")}
+    arrays |= {name: ao.quantize(weights(3, 70, dtype=np.float16), name).mT for name in ("nf4", "nvfp4")}
+    arrays["widened"] = weight(np, rng, (3, 256), "iq2_xs")[0]
+    for shape in ((2, 3, 150), (0, 40), (3, 0)):
+        arrays[f"permuted {shape}"] = from_parts(np, rng, "zeros", shape, permuted=True)[0]
+    ao.save(path, arrays)
+    ao.save(path, ao.load(path))
+    for name, got in ao.load(path).items():
+        want = arrays[name]
+        assert (got.format, got.scheme, got.dtype, got.nbytes) == (
+            want.format,
+            want.scheme,
+            want.dtype,
+            want.nbytes,
+        )
+        np.testing.assert_array_equal(np.asarray(got), np.asarray(want))
+        with pytest.raises(ao.FormatError, match=f"is {want.format}.*safetensors file can"):
+            ao.save(tmp_path / "a.gguf", {"w": want})
+    assert [file.name for file in tmp_path.iterdir()] == [path.name]
+
+
+def test_the_records_of_a_scheme_are_as_documented(tmp_path):
+    """Files of this form must open in every later version."""
+    path, codes = tmp_path / "a.safetensors", np.arange(40) % 8
+    record = sum(int(code) << 3 * i for i, code in enumerate(codes)).to_bytes(24, "little")
+    row, order = record + np.array([0.5, 3], "<f2").tobytes(), np.arange(40, dtype="<i4")[::-1]
+    scheme = {"bits": 3, "group": 64, "symmetric": False}
+    entry = {"format": "uint3_g64", "shape": [1, 40], "dtype": "float32", "transposed": False}
+    entry |= {"scheme": 0, "stored": 1, "permuted": True}
+    declared = {"version": 1, "tensors": {"w": entry}, "schemes": [scheme, scheme | {"zero": True}]}
+    rows = np.frombuffer(row + order.tobytes() + bytes(8), np.uint8).reshape(7, 28)
+    safetensors.numpy.save_file({"w": rows}, path, {"arrayops": json.dumps(declared)})
+    q = ao.load(path)["w"]
+    np.testing.assert_array_equal(np.asarray(q), [0.5 * (codes[::-1] - 3)])
+    ao.save(path, {"w": q})
+    assert stored(path)["w"] == rows.tobytes()
+
+    twice = rows.copy()
+    twice[1, 0] = 0
+    faults = [(twice, {}), (rows, {"schemes": [scheme]}), (rows, {"schemes": [scheme, {"bits": 9}]})]
+    faults += [
+        (rows, {"schemes": [scheme, scheme | other]})
+        for other in ({"group": 48}, {"floats": "x"}, {"bits": 2})
+    ]
+    for data, changes in faults:
+        safetensors.numpy.save_file({"w": data}, path, {"arrayops": json.dumps(declared | changes)})
+        with pytest.raises(ao.FormatError, match=r"a\.safetensors"):
+            ao.load(path)["w"]
 
 
 @both

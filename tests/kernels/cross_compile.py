@@ -5,12 +5,21 @@ import sys
 from llvmlite import binding, ir
 
 from arrayops._formats import find_format
-from arrayops_kernels.cpu import activations, arithmetic, compiler, isa, matmul_frame, pool, tiles, weights
+from arrayops_kernels.cpu import (
+    activations,
+    arithmetic,
+    chunks,
+    compiler,
+    isa,
+    matmul_frame,
+    pool,
+    tiles,
+)
 
 
 def kernels():
-    plain, table, wide = (find_format(name).layout.scheme for name in ("q4_0", "iq4_nl", "q8_0"))
-    yield tiles.from_codes, (plain, weights.exact(plain), 4, 1)
+    plain, table, wide = (find_format(name).scheme for name in ("q4_0", "iq4_nl", "q8_0"))
+    yield tiles.from_codes, (plain, chunks.exact(plain), 4, 1)
     for scheme in (plain, table, wide):
         yield tiles.from_codes, (scheme, arithmetic.rounded(scheme), 4, 1)
     yield activations.prepare, ("float16", True, arithmetic.rounded(plain))

@@ -3,6 +3,7 @@
 Each height of a register tile is a kernel of its own, so the formats share the heights out between them.
 """
 
+import array_api_strict
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import arrayops as ao
 from arrayops._dispatch import forget_plans
 from arrayops_conformance.arrays import host, normal
 from arrayops_conformance.bounds import assert_product, assert_same
+from arrayops_conformance.schemes import from_parts
 from arrayops_conformance.weights import FORMATS, block_columns, gguf_values, random_blocks, weight
 from arrayops_kernels.cpu import matmul
 
@@ -59,6 +61,39 @@ def test_every_format(rng, product, format, panel, precision):
     assert (product(rows, q, values, precision).decode is not None) == panel
     x = whole_levels(rng, rows, q.shape[-1])
     assert_product(ao.matmul(x, q.mT, precision=precision), host(x), values.mT)
+
+
+@pytest.mark.parametrize(
+    ("case", "rows", "precision", "rounds"),
+    [
+        ("zeros", 1, "full", False),
+        ("zeros", PANEL_ROWS, "int8", True),
+        ("3 bits", 2, "int8", True),
+        ("real table", 1, "full", False),
+        ("real table", PANEL_ROWS, "int8", True),
+        ("fp8", 1, "int8", False),
+        ("unsigned bytes", PANEL_ROWS, "full", False),
+        ("unsigned bytes", 1, "int8", True),
+        ("7 bits", 1, "int8", True),
+        ("signs", 1, "full", False),
+        ("short table", 1, "int8", True),
+        ("small groups", 1, "int8", False),
+        ("nvfp4", 1, "int8", True),
+    ],
+)
+def test_other_schemes(rng, launched, tilings, case, rows, precision, rounds):
+    if case == "nvfp4":
+        q = ao.quantize(normal(np, rng, (95, 777)), case)
+        values = host(ao.to_device(q, xp=array_api_strict))
+    else:
+        q, values = from_parts(np, rng, case, (95, 777))
+    x = whole_levels(rng, rows, 777)
+    got = ao.matmul(x, q.mT, precision=precision)
+    assert (launched[-1], tilings[-1].arithmetic.integer) == ("Matmul", rounds)
+    # Only a real table is rounded, to 16 bits.
+    assert_product(
+        got, host(x), values.mT, precision="full" if q.scheme.integral or not rounds else "float16"
+    )
 
 
 @pytest.mark.parametrize("format", ["q4_0", "q5_1", "q4_k", "q6_k"])

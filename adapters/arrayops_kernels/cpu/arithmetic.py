@@ -14,6 +14,11 @@ from arrayops.extend import CHUNK, Scheme
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import F32, I8, I16, I32, Type, Value, fma
 
+GAIN = (1 << 14) - 1  # It spreads real levels, which are under 2, over 16 bits.
+_TABLE_ERROR = (
+    0.006  # What rounding may change any entry by. With that of the activations, it stays under 1%.
+)
+
 
 @dataclass(frozen=True)
 class Arithmetic:
@@ -108,13 +113,28 @@ def whole(x_dtype: str, weight_dtype: str) -> Arithmetic:
 
 
 @cache
+def takes_int8(scheme: Scheme) -> bool:
+    """Whether its groups are long enough, and its levels are integers or near enough to 16-bit ones."""
+    if scheme.floats or scheme.group < CHUNK // 2:
+        return False
+    sizes = [abs(level) * GAIN for level in scheme.levels]
+    return scheme.integral or all(abs(round(size) - size) <= _TABLE_ERROR * size for size in sizes)
+
+
+@cache
 def rounded(scheme: Scheme) -> Arithmetic:
     """For int8 activations."""
-    kind, centre = target().byte_dot or "halves", -min(scheme.levels)
+    levels, group = scheme.levels, min(scheme.group, CHUNK)
+    if not scheme.integral:
+        return Arithmetic("halves", group, offset=scheme.offset or scheme.zero)
+    kind, centre = target().byte_dot or "halves", -min(levels)
+    top, offset = max(levels) + centre, scheme.offset or scheme.zero
     if kind == "narrow":
         # Each half of a word sums half of a group. It may wrap on the way, so only the whole sum must fit.
-        top, room = max(scheme.levels) + centre, (1 << 15) // (127 * scheme.group // 2)
-        if scheme.offset and top - centre > room:
+        room = (1 << 15) // (127 * group // 2)
+        if offset and top - centre > room:
             centre = (top + 1) // 2
         kind = kind if max(centre, top - centre) <= room else "halves"
-    return Arithmetic(kind, scheme.group, centre, scheme.offset)
+    elif kind == "signed" and max(levels) > 127:
+        centre, offset = 128, True
+    return Arithmetic(kind, group, centre, offset)

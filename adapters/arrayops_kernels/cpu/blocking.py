@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 from arrayops.extend import CHUNK, TILE_ROWS, Scheme, View, get_num_threads, itemsize
 from arrayops_kernels.cpu.arithmetic import VALUES, Arithmetic, rounded
+from arrayops_kernels.cpu.chunks import exact
 from arrayops_kernels.cpu.flipped import flip_panel
 from arrayops_kernels.cpu.floats import ABREAST, across_channels, along_channels, copy_panel
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import ceil_div
 from arrayops_kernels.cpu.tiles import from_codes, from_floats, from_panel
-from arrayops_kernels.cpu.weights import PanelShape, decode_panel, exact
+from arrayops_kernels.cpu.weights import PanelShape, decode_panel
 
 _SHARE = 3 << 17  # Multiply-adds of int8 that take a few microseconds, and so pay for a thread.
 _TASKS_PER_THREAD = 8  # Enough to even out threads of unequal speed.

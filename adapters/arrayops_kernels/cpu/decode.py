@@ -28,6 +28,7 @@ from arrayops_kernels.cpu.staging import (
     write,
 )
 from arrayops_kernels.cpu.weights import PanelShape, Strip, decode_panel, span_sizes
+from arrayops_kernels.tables import refuse_table
 
 _PANEL_COLUMNS = 256  # Of one tile in float32, these fill half of a first-level cache.
 
@@ -124,7 +125,7 @@ def _build(problem: Decode) -> Program:
 def _refusal(problem: Decode) -> str | None:
     scheme = problem.layout.scheme
     return (
-        None
+        refuse_table(problem.layout)
         if problem.layout is tiled(scheme) and not scheme.floats
         else "it reads codes in the tiled layout"
     )

@@ -7,7 +7,7 @@ from arrayops.extend import CHUNK, TILE_ROWS, Kernel, Matmul, View, itemsize, ti
 from arrayops_kernels.axes import axes_of
 from arrayops_kernels.cpu import matmul_frame as frame
 from arrayops_kernels.cpu.activations import prepare
-from arrayops_kernels.cpu.arithmetic import VALUES, whole
+from arrayops_kernels.cpu.arithmetic import VALUES, takes_int8, whole
 from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.blocking import (
     OWN_ROWS,
@@ -27,6 +27,7 @@ from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.pool import WORKSPACE, team
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import ceil_div
+from arrayops_kernels.tables import refuse_table
 
 _NARROW, _BYTES = ("float16", "bfloat16", "float32"), ("int8", "uint8")
 _WRAPPING = (*_BYTES, "int16", "uint16", "int32", "uint32")  # Results that are the low bits of an int32.
@@ -202,11 +203,11 @@ def _refuse_tiled(int8: bool, problem: Matmul) -> str | None:
         return "it reads a weight in the tiled layout"
     if "float64" in (problem.x.dtype, problem.out.dtype, layout.scheme.floats):
         return "it accumulates in float32"
-    if int8 and (problem.precision != "int8" or layout.scheme.floats or problem.flipped):
-        return "it needs precision='int8' and a quantized weight with its groups along the inner axis"
+    if int8 and (problem.precision != "int8" or problem.flipped or not takes_int8(layout.scheme)):
+        return "it needs precision='int8', and integer levels in groups of 16 or more along the inner axis"
     if problem.flipped and layout.scheme.floats:
         return "it reads packed floats only as they were packed"
-    return None
+    return refuse_table(layout)
 
 
 def _refuse_dense(problem: Matmul) -> str | None:

@@ -1,34 +1,27 @@
-"""Decoding, generated from a scheme and its tiled layout: the only place that knows either.
+"""Walking a quantized weight in its tiled layout. `chunks` decodes what lies there.
 
 A strip is a few vectors of neighbouring output channels. Kernels read it one chunk of columns at a time,
 either from the packed codes or from a panel that `decode_panel` has filled with the same vectors.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, reduce
-from operator import or_
 from typing import NamedTuple, Protocol
 
-from arrayops.extend import CHUNK, TILE_ROWS, Piece, Scheme, tiled
+from arrayops.extend import CHUNK, TILE_ROWS, Scheme, tiled
 from arrayops_kernels.cpu.arithmetic import Arithmetic
+from arrayops_kernels.cpu.chunks import PackedChunk, pieces_of, read_field
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import (
     CACHE_LINE,
     F32,
     I32,
-    U8,
-    U16,
-    U32,
     Type,
     Value,
     Variable,
     Word,
-    fma,
     load,
     loop,
-    maximum,
     minimum,
     prefetch,
     read,
@@ -81,44 +74,6 @@ class Chunk(Protocol):
 class Source(Protocol):
     def chunks(self) -> Iterator[list[Chunk]]:
         """A loop over the chunks, with each vector's weights."""
-
-
-@cache
-def _pieces(scheme: Scheme) -> dict[tuple[str, int], list[Piece]]:
-    pieces = defaultdict(list)
-    for leaf in tiled(scheme).leaves:
-        for piece in leaf.record.pieces:
-            pieces[piece.field, piece.element].append(piece)
-    return pieces
-
-
-def _place(piece: Piece) -> int:
-    """In its word."""
-    return 8 * (piece.byte % 4) + piece.shift
-
-
-def _bit_field(scheme: Scheme, column: int) -> tuple[Piece | None, int, int]:
-    """The place and width of `level - lowest level`: in the stored piece, or else among four bytes."""
-    first, *others = _pieces(scheme)["codes", column]
-    return (None, 8 * (column % 4), 8) if others or scheme.table else (first, _place(first), first.width)
-
-
-def _permuted(scheme: Scheme) -> bool:
-    return target().permutes and scheme.bits <= 4
-
-
-@cache
-def exact(scheme: Scheme) -> Arithmetic:
-    """The arithmetic for float32 activations straight from the packed codes."""
-    lowest, fields = min(scheme.levels), [_bit_field(scheme, column) for column in range(CHUNK)]
-    places: tuple[int, ...] | None
-    if _permuted(scheme) or (lowest and fields[0][2] < 8):
-        places = None
-    elif lowest:
-        places = (24,) * CHUNK
-    else:  # An unsigned level converts where it lies, unless that is on the sign bit.
-        places = tuple(0 if place + width == 32 else place for _, place, width in fields)
-    return Arithmetic("levels", scheme.group, -lowest, scheme.offset, places)
 
 
 def span_sizes(scheme: Scheme) -> tuple[int, int]:
@@ -176,14 +131,15 @@ class Packed:
                 prefetch(address + scales_ahead, line)
         shared = [name for name, field in scheme.fields.items() if field.columns == scheme.span]
         factors = [
-            {name: _field(scheme, name, 0, scales[t] + row * unit) for name in shared} for t, row in places
+            {name: read_field(scheme, name, 0, scales[t] + row * unit) for name in shared}
+            for t, row in places
         ]
-        own = _pieces(scheme).get(("scales", CHUNK // scheme.group))
-        scales_step = (own[0].byte - _pieces(scheme)["scales", 0][0].byte) * TILE_ROWS if own else 0
+        own = pieces_of(scheme).get(("scales", CHUNK // scheme.group))
+        scales_step = (own[0].byte - pieces_of(scheme)["scales", 0][0].byte) * TILE_ROWS if own else 0
         for chunk in loop(0, chunks) if only is None else (only,):
             starts = [address + chunk * (codes_size // chunks) for address in codes]
             yield [
-                _PackedChunk(
+                PackedChunk(
                     scheme,
                     self.arithmetic,
                     starts[t] + row * 4,
@@ -193,119 +149,6 @@ class Packed:
                 )
                 for (t, row), known in zip(places, factors, strict=True)
             ]
-
-
-def _field(scheme: Scheme, name: str, element: int, address: Value) -> Value:
-    """A scale or an offset as float32."""
-    field, unit, isa = scheme.fields[name], tiled(scheme).leaves[1].unit, target()
-    piece = _pieces(scheme)[name, element][0]
-    bits = load(Type("u", 8 * unit, isa.lanes), address, piece.byte // unit * unit * TILE_ROWS)
-    if field.dtype == "float16":
-        return isa.from_float16(bits)
-    n = (bits.astype(U32) >> 8 * (piece.byte % unit) + piece.shift & (1 << field.bits) - 1).view(I32)
-    if field.dtype == "exponent8":
-        return maximum(n - 1 << 23, n + 1 << 21).view(F32)  # The second gives the two subnormals.
-    return (n - field.zero).astype(F32)
-
-
-class _PackedChunk:
-    def __init__(
-        self,
-        scheme: Scheme,
-        arithmetic: Arithmetic,
-        codes: Value,
-        ahead: Word,
-        scales: Value,
-        shared: dict[str, Value],
-    ) -> None:
-        self._scheme, self._arithmetic, self._codes, self._scales = scheme, arithmetic, codes, scales
-        self._ahead, self._shared, self._lowest = ahead, shared, min(scheme.levels)
-        self._planes: dict[int, Value] = {}
-        self._quads: dict[int, Value] = {}
-        self._halves: dict[tuple[int, int], Value] = {}
-        self._factors: dict[tuple[str, int], Value] = {}
-
-    def word(self, step: int) -> Value:
-        arithmetic = self._arithmetic
-        if arithmetic.kind == "values":
-            group = step // self._scheme.group
-            if self._scheme.offset:
-                return fma(self._level(step), self.scale(group), -self._factor("offsets", group))
-            return self._level(step) * self.scale(group)
-        if arithmetic.kind == "levels":
-            return self._level(step)
-        if arithmetic.kind == "halves":
-            halves = self._bytes(step // 2, 0).view(U16)
-            return (halves >> 8 if step % 2 else halves & 0xFF).view(I32)
-        return self._bytes(step, arithmetic.centre if arithmetic.kind == "signed" else 0).view(I32)
-
-    def scale(self, group: int) -> Value:
-        return self._factor("scales", group)
-
-    def offset(self, group: int) -> Value:
-        """It makes up for a centre that is not the level 0."""
-        shift, offset = self._arithmetic.centre + self._lowest, self._factor("offsets", group)
-        return fma(self.scale(group), -shift, offset) if shift else offset
-
-    def _factor(self, name: str, group: int) -> Value:
-        if name in self._shared:
-            return self._shared[name]
-        if (name, group) not in self._factors:
-            own = _field(self._scheme, name, group, self._scales)
-            self._factors[name, group] = own * self._shared[f"block_{name}"]
-        return self._factors[name, group]
-
-    def _level(self, column: int) -> Value:
-        """As float32, times `2 ** place` if the arithmetic has places."""
-        isa, scheme, quad = target(), self._scheme, column // 4
-        piece, place, width = _bit_field(scheme, column)
-        if _permuted(scheme):  # The permute ignores the higher bits, and the table repeats to fit.
-            first, *others = _pieces(scheme)["codes", column]
-            codes = self._quad(quad) >> 8 * (column % 4) if others else self._plane(first) >> _place(first)
-            return isa.permute(scheme.levels * (16 >> scheme.bits), codes)
-        if self._arithmetic.places and self._lowest:  # A signed byte converts at the top of its word.
-            zero = 4 * isa.lanes
-            top = [i for word in range(0, zero, 4) for i in (zero, zero, zero, word + column % 4)]
-            return self._bytes(quad, -self._lowest).shuffle(top).view(I32).astype(F32)
-        words, mask = self._plane(piece) if piece else self._bytes(quad, 0).view(U32), (1 << width) - 1
-        if self._arithmetic.places:
-            return (words >> place if place + width == 32 else words & mask << place).view(I32).astype(F32)
-        # Under the exponent that makes its lowest bit worth 1, a field reads as a power of two plus itself.
-        key, place = (piece.byte // 4 if piece else quad, place & 16), place % 16
-        if key not in self._halves:
-            half = words >> key[1] | 0xFF << 23
-            self._halves[key] = half if isa.bit_select else isa.hold(half)
-        return (self._halves[key] & (150 - place << 23 | mask << place)).view(F32) - (
-            (1 << 23 - place) - self._lowest
-        )
-
-    def _bytes(self, quad: int, centre: int) -> Value:
-        """`level - lowest level - centre` for four columns."""
-        codes = self._quad(quad).view(U8)
-        if self._scheme.table:
-            return target().look_up_bytes(
-                [level - self._lowest - centre for level in self._scheme.table], codes
-            )
-        return codes - centre
-
-    def _quad(self, quad: int) -> Value:
-        """The codes of four columns, one in each byte."""
-        if quad not in self._quads:
-            parts = []
-            for piece in _pieces(self._scheme)["codes", 4 * quad]:
-                plane, down = self._plane(piece), piece.shift - piece.low
-                mask = ((1 << piece.width) - 1 << piece.low) * 0x01010101
-                parts.append((plane >> down if down >= 0 else plane << -down) & mask)
-            self._quads[quad] = reduce(or_, parts)
-        return self._quads[quad]
-
-    def _plane(self, piece: Piece) -> Value:
-        word = piece.byte // 4
-        if word not in self._planes:
-            if self._ahead is not None:  # A line for each that is read keeps memory busy all the time.
-                prefetch(self._codes + self._ahead, 4 * word * TILE_ROWS)
-            self._planes[word] = load(U32 * target().lanes, self._codes, 4 * word * TILE_ROWS)
-        return self._planes[word]
 
 
 @dataclass(frozen=True)

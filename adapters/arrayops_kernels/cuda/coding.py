@@ -73,7 +73,7 @@ def coding_of(layout: Layout | None) -> Coding:
         assert starts == [starts[0] + i * step for i in range(len(starts))]
         return Factor(scheme.fields[name].bits, scheme.fields[name].zero, starts[0], step)
 
-    entries = bytes(level + _TABLE_BIAS for level in scheme.table or ())
+    entries = bytes(level + _TABLE_BIAS for level in (scheme.levels if scheme.table else ()))
     zero = _TABLE_BIAS if scheme.table else -scheme.levels[0]
     return Coding(
         bits=scheme.bits,
