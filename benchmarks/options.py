@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import arrayops as ao
+from benchmarks.formats import NAMES
 from benchmarks.operations import OPS
 
 Shape = tuple[int, ...]
@@ -42,7 +43,7 @@ def parse(arguments: Sequence[str]) -> Options:
     )
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all that can run)")
-    add("--formats", nargs="+", default=(), type=str.lower, choices=ao.formats(), metavar="FORMAT")
+    add("--formats", nargs="+", default=(), type=str.lower, choices=NAMES, metavar="FORMAT")
     add("--shapes", nargs="+", default=(), type=shape, help="a weight's NxK, or a dense op's shape")
     add("--rows", nargs="+", default=(), type=count, help="rows of activations")
     add(

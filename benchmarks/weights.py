@@ -1,5 +1,6 @@
 """Random quantized weights, and products that take several copies of a weight in turn."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import arrayops as ao
 from benchmarks import machine
 from benchmarks.checks import Expected, product
+from benchmarks.formats import CHECKPOINTS
 from benchmarks.options import Shape
 from benchmarks.timing import Contestant
 
@@ -35,12 +37,22 @@ BLOCKS = {
     "iq4_nl": Block(32, 18, (0,)),
     "iq4_xs": Block(256, 136, (0,)),
     "mxfp4": Block(32, 17, ()),
+    "nvfp4": Block(64, 36, ()),
+    "tq1_0": Block(256, 54, (52,)),
+    "tq2_0": Block(256, 66, (64,)),
+    "iq1_s": Block(256, 50, (0,)),
+    "iq1_m": Block(256, 56, ()),
+    "iq2_xxs": Block(256, 66, (0,)),
+    "iq2_xs": Block(256, 74, (0,)),
+    "iq2_s": Block(256, 82, (0,)),
+    "iq3_xxs": Block(256, 98, (0,)),
+    "iq3_s": Block(256, 110, (0,)),
 }
 
 
 def whole_blocks(shape: Shape, *formats: str) -> Shape:
     """`shape` with K rounded up to what all the formats can hold."""
-    length = max(BLOCKS[format].length for format in formats)
+    length = max(BLOCKS[format].length if format in BLOCKS else 1 for format in formats)
     return shape[0], -(-shape[1] // length) * length
 
 
@@ -53,7 +65,29 @@ def random_blocks(format: str, shape: Shape) -> np.ndarray:
         data[:, offset : offset + 2] = random.uniform(1e-3, 2e-3, (count, 1)).astype("<f2").view(np.uint8)
     if format == "mxfp4":
         data[:, 0] = random.integers(118, 122, count)  # Its scale is a biased exponent.
+    elif format == "nvfp4":
+        data[:, :4] = random.integers(8, 24, (count, 4))
+    elif format == "iq1_m":
+        data[:, 55] = data[:, 55] & 0x0F | 0x10  # The top four bits of its scale.
     return data.reshape(shape[0], -1)
+
+
+def random_weight(format: str, shape: Shape) -> ao.QuantizedArray:
+    """Of any of the `NAMES`."""
+    if format in BLOCKS:
+        return ao.from_bytes(random_blocks(format, shape), format, shape)
+    if format not in CHECKPOINTS:
+        return ao.quantize(normal(shape) / 50, format)
+    (bits, group, others), random = CHECKPOINTS[format], np.random.default_rng(0)
+    groups = shape[0], -(-shape[1] // group)
+    scales = random.uniform(0.1, 0.2, groups).astype(np.float16) / 2**bits
+    parts = {
+        "zeros": random.integers(2 ** (bits - 1) - 1, 2 ** (bits - 1) + 1, groups, np.uint8),
+        "offsets": scales * 2 ** (bits - 1),
+        "permutation": random.permutation(shape[1]),
+    }
+    codes, scheme = random.integers(0, 2**bits, shape, np.uint8), ao.Scheme(bits, group, symmetric=not others)
+    return ao.from_parts(codes, scales, scheme, **{name: parts[name] for name in others})
 
 
 def normal(shape: Shape, dtype: str = "float32", seed: int = 1) -> np.ndarray:
@@ -92,10 +126,15 @@ class Weight:
     """One quantized matrix of shape (N, K), in enough copies for each of the counts of `rows`."""
 
     def __init__(self, format: str, shape: Shape, rows: Sequence[int]) -> None:
-        self.format, self.blocks = format, random_blocks(format, shape)
-        count = machine.copies(self.blocks.nbytes) if min(rows) <= machine.STREAMED_ROWS else 1
-        self.copies = [ao.from_bytes(self.blocks, format, shape).mT for _ in range(count)]
+        self.format, self._shape, first = format, shape, random_weight(format, shape)
+        self.nbytes = self.blocks.nbytes if format in BLOCKS else first.nbytes
+        count = machine.copies(first.nbytes) if min(rows) <= machine.STREAMED_ROWS else 1
+        self.copies = [copy.copy(first).mT for _ in range(count)]
         self.dense: np.ndarray = np.ascontiguousarray(ao.dequantize(self.copies[0].mT)).T
+
+    @cached_property
+    def blocks(self) -> np.ndarray:
+        return random_blocks(self.format, self._shape)
 
     @cached_property
     def _exact(self) -> np.ndarray:
@@ -112,4 +151,4 @@ class Weight:
         """The least time that a target may ask for. It counts the file's bytes, not those of our layout."""
         if rows > machine.STREAMED_ROWS:
             return 0.0
-        return machine.reading_seconds(self.blocks.nbytes, threads) / machine.BANDWIDTH_SHARE
+        return machine.reading_seconds(self.nbytes, threads) / machine.BANDWIDTH_SHARE

@@ -8,11 +8,11 @@ from importlib.metadata import version
 
 import cupy
 
-import arrayops as ao
+from benchmarks.formats import NAMES
 from benchmarks.options import count, shape
 from benchmarks.report import Report, say
 
-SUITES = ("quantized", "products", "dense", "overheads")
+SUITES = ("quantized", "formats", "products", "dense", "overheads")
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Three frameworks share the card.
 parser = argparse.ArgumentParser("python -m benchmarks.gpu", description="Race arrayops on a CUDA GPU.")
@@ -21,13 +21,13 @@ add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: a
 add(
     "--formats",
     nargs="+",
-    default=("q4_0", "q4_k", "q8_0"),
+    default=(),
     type=str.lower,
-    choices=ao.formats(),
+    choices=NAMES,
     metavar="FORMAT",
 )
 add("--shapes", nargs="+", default=(), type=shape, help="a weight's NxK, or a dense op's shape")
-add("--rows", nargs="+", default=(1, 4, 16, 32, 64, 512, 4096), type=count, help="rows of activations")
+add("--rows", nargs="+", default=(), type=count, help="rows of activations")
 add(
     "--dtype",
     default="float16",

@@ -1,6 +1,7 @@
 """Quantized products, against cuBLAS on the dense float16 weight."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,11 @@ from benchmarks.gpu.timing import copies_of, distance, on_cupy, on_jax, on_torch
 from benchmarks.options import Shape
 from benchmarks.report import Report, Table, dimensions, say
 from benchmarks.timing import Result
-from benchmarks.weights import random_blocks, whole_blocks
+from benchmarks.weights import random_weight, whole_blocks
 
 SHAPES = ((4096, 4096), (14336, 4096), (28672, 8192))
+_ROWS = (1, 4, 16, 32, 64, 512, 4096)
+_MAIN = ("q4_0", "q4_k", "q8_0")
 _DISTINCT = 256  # Rows of a weight, which then repeat.
 _CHECKED = 64  # The last rows of a result.
 
@@ -59,30 +62,32 @@ def _recorded(options: Namespace, format: str, shape: Shape, rows: int) -> list[
     return []
 
 
-def _error(want: Any, got: Any) -> float:
-    return distance(got[-_CHECKED:], cupy.tile(want, -(-got.shape[1] // _DISTINCT))[:, : got.shape[1]])
+def rotated_weight(format: str, shape: Shape) -> tuple[list[Any], Any]:
+    """Its copies, and the values of its distinct rows."""
+    n, some = shape[0], random_weight(format, (_DISTINCT, shape[1]))
+    whole = ao.concat([ao.to_device(some, xp=cupy)] * -(-n // _DISTINCT))[:n]
+    return [ao.concat([whole]) for _ in range(copies_of(whole.nbytes))], cupy.asarray(ao.dequantize(some))
+
+
+def product_error(x: Any, values: Any) -> Callable[[Any], float]:
+    want = x[-_CHECKED:].astype(float) @ values.T
+    return lambda got: distance(
+        got[-_CHECKED:], cupy.tile(want, -(-got.shape[1] // _DISTINCT))[:, : got.shape[1]]
+    )
 
 
 def run(options: Namespace, report: Report) -> None:
     say("## Quantized products")
     read, table = bandwidth().read, Table(report, ["format", "N×K", "rows", "of bandwidth"])
-    for format in options.formats:
+    for format in (formats := options.formats or _MAIN):
         for n, k in (whole_blocks(shape, format) for shape in options.shapes or SHAPES):
-            some = ao.from_bytes(random_blocks(format, (_DISTINCT, k)), format, (_DISTINCT, k))
-            values, parts = (
-                cupy.asarray(ao.dequantize(some)),
-                [ao.to_device(some, xp=cupy)] * -(-n // _DISTINCT),
-            )
-            weights = [ao.concat(parts)[:n] for _ in range(copies_of(n * some.nbytes // _DISTINCT))]
+            weights, values = rotated_weight(format, (n, k))
             dense = [torch.from_dlpack(w) for w in rotated(ao.dequantize(weights[0], dtype=cupy.float16))]
-            jitted = options.jax and format == options.formats[0]
+            jitted = options.jax and format == formats[0]
             on_xla = _on_xla(weights) if jitted else []
-            for m in options.rows:
+            for m in options.rows or _ROWS:
                 x = cupy.random.standard_normal((m, k), cupy.float32).astype(options.dtype)
-                t, error = (
-                    torch.from_dlpack(x).half(),
-                    partial(_error, x[-_CHECKED:].astype(float) @ values.T),
-                )
+                t, error = torch.from_dlpack(x).half(), product_error(x, values)
                 timers = {
                     "arrayops": on_cupy([partial(ao.matmul, x, w.mT) for w in weights]),
                     "cuBLAS": on_torch([partial(torch.matmul, t, w.mT) for w in dense]),

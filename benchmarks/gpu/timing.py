@@ -23,6 +23,7 @@ _JITTED_SECONDS = 1e-3  # Of device time in one jitted call, which hide JAX's ti
 
 Calls = Sequence[Callable[[], Any]]
 Timer = Callable[[], tuple[float, Any]]  # Seconds for one call, and what the last call gave.
+Error = Callable[[Any], float]  # Of a result.
 
 _stream = cupy.cuda.Stream(non_blocking=True)
 
@@ -87,7 +88,8 @@ def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], se
         for i in range(count):
             inputs, results[-1:] = jax.lax.optimization_barrier((operands[i % len(operands)], results[-1:]))
             results.append(function(*inputs))
-        return results
+        # Each array that leaves the function costs the host more than a small call costs the device.
+        return results[-1], jax.numpy.stack([y.ravel()[0] for y in results])
 
     jitted = jax.jit(chain)
 
@@ -97,7 +99,7 @@ def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], se
         for _ in range(_JITTED_CALLS):
             results = jitted(operands)
         jax.block_until_ready(results)
-        return (time.perf_counter() - start) / _JITTED_CALLS / count, cupy.from_dlpack(results[-1])
+        return (time.perf_counter() - start) / _JITTED_CALLS / count, cupy.from_dlpack(results[0])
 
     cupy.cuda.Device().synchronize()
     return timer
@@ -117,12 +119,12 @@ def on_host(call: Callable[[], Any]) -> Timer:
     return timer
 
 
-def race(timers: Mapping[str, Timer], error: Callable[[Any], float], bound: float) -> list[Result]:
+def race(timers: Mapping[str, Timer], error: Error | Mapping[str, Error], bound: float) -> list[Result]:
     """They take turns, since a hot card slows its clock. Only ours, the first, must keep within `bound`."""
     rounds = [[timer() for timer in timers.values()] for _ in range(_PASSES)]
     results: list[Result] = []
     for name, turns in zip(timers, zip(*rounds, strict=True), strict=True):
-        found = error(turns[-1][1])
+        found = (error[name] if isinstance(error, Mapping) else error)(turns[-1][1])
         fault = None if found <= bound * (_PEERS_SLACK if results else 1) else f"error {found:.1e}"
         results.append(Result(name, median(seconds for seconds, _ in turns), fault))
     return results

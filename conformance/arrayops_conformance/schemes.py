@@ -29,7 +29,7 @@ CASES = {
     "unsigned bytes": Case(ao.Scheme(8, 48, symmetric=False), "float32", zeros=True, offsets=True),
     "7 bits": Case(ao.Scheme(7, "tensor", symmetric=False), "float32"),
     "signs": Case(ao.Scheme(1, 16, (-0.5, 0.5)), "float32"),
-    "short table": Case(ao.Scheme(3, 32, (0.013, 0.3, 1.7, 4.1, -9.3)), "float32", zeros=True),
+    "short table": Case(ao.Scheme(3, 32, (0.13, 0.3, 1.7, 4.1, -9.3)), "float32", zeros=True),
     "small groups": Case(ao.Scheme(2, 20), "float32", offsets=True),
     "odd groups": Case(ao.Scheme(4, 7, UNEVEN), "float32"),
     "long table": Case(ao.Scheme(6, 32, np.linspace(-1, 2, 64) ** 3), "float32"),

@@ -10,6 +10,7 @@ import pytest
 import arrayops as ao
 from benchmarks import checks, weights
 from benchmarks.command import main
+from benchmarks.formats import NAMES
 from benchmarks.options import parse
 from benchmarks.report import Report, Table
 from benchmarks.timing import Contestant, Result, fastest, race
@@ -51,7 +52,7 @@ def test_bandwidth_limits_a_target(floor, verdict, capsys):
     assert f"| {verdict} |" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("format", weights.BLOCKS)
+@pytest.mark.parametrize("format", NAMES)
 def test_random_weights_are_ordinary(format):
-    dense = ao.dequantize(ao.from_bytes(weights.random_blocks(format, (8, 256)), format, (8, 256)))
+    dense = ao.dequantize(weights.random_weight(format, (8, 256)))
     assert 1e-3 < np.abs(dense).max() < 100

@@ -5,6 +5,7 @@
 
 from functools import partial
 
+import array_api_strict
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ import arrayops as ao
 from arrayops_conformance.arrays import array, dtype_of, host, in_unusual_memory, normal
 from arrayops_conformance.bounds import MATMUL, assert_close, assert_dense, assert_product, assert_same
 from arrayops_conformance.oracles import expected
+from arrayops_conformance.schemes import CASES, from_parts
 from arrayops_conformance.weights import FORMATS, gguf_values, random_blocks, weight
 from arrayops_kernels.cuda import gemms
 
@@ -35,6 +37,49 @@ def test_each_format(gpu, rng, format, dtype):
         assert_product(x @ q.mT, host(x), values.mT, dtype=dtype)
     assert_same(ao.dequantize(q), values.astype(np.float32))
     gpu.ran("by_groups", "_decode", *([] if dtype == "float32" else ["by_values"]))
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, DTYPES[i % 3]) for i, case in enumerate(CASES) if case != "long table"]
+    + [(case, "float16") for case in ("real table", "int8 rows", "unsigned bytes", "short table")]
+    + [("fp8", "bfloat16"), ("real table", "bfloat16"), ("nvfp4", "float16"), ("iq2_xs", "float16")],
+)
+def test_each_scheme(gpu, rng, case, dtype):
+    if case == "nvfp4":
+        q = ao.quantize(normal(gpu.xp, rng, (40, 600)), case)
+        values = host(ao.to_device(q, xp=array_api_strict))
+    else:
+        q, values = (
+            from_parts(gpu.xp, rng, case, (40, 600))
+            if case in CASES
+            else weight(gpu.xp, rng, (40, 512), case)
+        )
+    for m in (1, 40):
+        x = normal(gpu.xp, rng, (m, q.shape[1]), dtype)
+        assert_product(x @ q.mT, host(x), values.mT, dtype=dtype)
+    assert_close(q, values, 2e-7)
+    gpu.ran("_decode", *(["by_values"] if "groups" in case else ["by_groups"]))
+
+
+def test_a_real_table_is_exact_for_a_wider_result(gpu, rng):
+    (q, values), x = (
+        from_parts(gpu.xp, rng, "real table", (17, 200)),
+        normal(gpu.xp, rng, (3, 200), "float16"),
+    )
+    assert_product(ao.matmul(x, q.mT, dtype=gpu.xp.float32), host(x), values.mT)
+
+
+@pytest.mark.parametrize("format", ["int8", "nf4"])
+def test_float32_scales_outside_the_range_of_float16(gpu, rng, format):
+    for size, x_size in ((1e-7, 1e4), (1e6, 1e-4)):
+        w = rng.standard_normal((48, 256))
+        w[35] *= size
+        q, x = (
+            ao.quantize(array(gpu.xp, w, "float32"), format),
+            array(gpu.xp, x_size * rng.uniform(-1, 1, (70, 256)), "float16"),
+        )
+        assert_close((x @ q.mT)[:, 35], host(x) @ host(q)[35], MATMUL["full"]["float16"], "float16")
 
 
 @pytest.mark.parametrize("m", [2, 7, 16, 20, 64, 100, 300])

@@ -46,8 +46,8 @@ def _word(address, i=0):
 
 def _prmt(low, high, selector):
     both = low.view(np.uint32).astype(np.uint64) | high.view(np.uint32).astype(np.uint64) << 32
-    assert not (selector & 0x8888).any()
     picked = (both >> (8 * (selector >> 4 * i & 7)).astype(np.uint64) & 255 for i in range(4))
+    picked = (np.where(selector >> 4 * i & 8, (byte >> 7) * 255, byte) for i, byte in enumerate(picked))
     return sum(byte << np.uint64(8 * i) for i, byte in enumerate(picked)).astype(np.uint32).view(np.int32)
 
 

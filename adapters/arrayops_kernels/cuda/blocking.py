@@ -34,6 +34,11 @@ class Work(NamedTuple):
         return self.matrices * ceil_div(self.rows, rows) * ceil_div(self.channels, channels)
 
 
+def _units(coding: Coding) -> int:
+    """Those that are loaded for a group's factors."""
+    return len(coding.scales + coding.zeros + coding.offsets)
+
+
 def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
     """For `by_groups`, with `x` of `dtype`. What counts is to have many loads in flight.
 
@@ -41,7 +46,8 @@ def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
     """
     rows = max(8, min(32, power_of_two(work.rows)))
     scarce = work.programs(rows, 32) < 2 * card.processors
-    simple = len(coding.factors) == 1 and not coding.table  # Little arithmetic stands between its loads.
+    tabled = bool(coding.table or coding.float16)
+    simple = (_units(coding) == 1 or coding.sharing > 1) and not tabled  # Little arithmetic parts its loads.
     light = simple and coding.bits <= 4  # It needs the fewest registers.
     # Each program reads all of `x`, and splits it if it is float32.
     thin = scarce and work.rows <= 2 and (dtype != "float32" or work.programs(rows, 16) <= card.processors)
@@ -60,7 +66,7 @@ def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
     elif light and dtype != "float32":
         stages = 2
     else:
-        steps, fetches = (8, False) if coding.table else (4, not simple)
+        steps, fetches = (8, False) if tabled else (4, not simple)
     depth = coding.group * warps * min(steps, power_of_two(ceil_div(work.depth, coding.group * warps)))
     fetches = fetches and card.overlaps
     return Blocking(Tile(rows, channels, depth, warps, stages=stages, registers=registers, fetches=fetches))
@@ -70,7 +76,7 @@ def _shared(rows: int, channels: int, depth: int, stages: int, coding: Coding, i
     """An estimate. Triton keeps a buffer less of what passes through registers."""
     if not coding.bits:
         return stages * depth * (rows + channels) * item
-    bits = coding.bits + 16 * len(coding.factors) / coding.group
+    bits = coding.bits + coding.unit * _units(coding) / coding.group
     return depth * (stages * rows * item + (stages - 1) * channels * bits / 8)
 
 

@@ -15,6 +15,7 @@ from arrayops_kernels.cuda.program import VECTOR, Fixed, Program, ceil_div, exte
 from arrayops_kernels.cuda.stacks import Operand, Stack, first_matrix, matrix_of, typed
 from arrayops_kernels.cuda.tiles import Tile, plain_values
 from arrayops_kernels.cuda.weights import values
+from arrayops_kernels.tables import refuse_table
 
 _WHOLE = Tile(rows=None, channels=32, depth=256, warps=4)  # Two tiles of rows, and four lines of each.
 _SOME = Tile(rows=None, channels=4, depth=512, warps=2)  # Chosen rows share no loads.
@@ -60,7 +61,7 @@ def _decode(
 
 
 def refuse_layout(layout: Layout | None) -> str | None:
-    return "it holds float64" if layout and layout.scheme.floats == "float64" else None
+    return "it holds float64" if layout and layout.scheme.floats == "float64" else refuse_table(layout)
 
 
 def add_decoding(

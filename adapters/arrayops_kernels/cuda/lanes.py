@@ -12,6 +12,7 @@ from triton.language import constexpr, tensor
 from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.common import locate, thirds
 from arrayops_kernels.cuda.compiler import TRITON
+from arrayops_kernels.cuda.conversion import unpaired
 from arrayops_kernels.cuda.tiles import Rows, Tile, numbered
 from arrayops_kernels.cuda.weights import (
     PAIRS,
@@ -21,9 +22,9 @@ from arrayops_kernels.cuda.weights import (
     levels,
     load_codes,
     load_factors,
-    unpaired,
 )
 
+LEAST_GROUP = 16  # The depth of the tensor cores' product.
 # The neighbouring columns that Triton gives one thread in a product with decoded levels.
 _ADJACENT = constexpr(4 if TRITON < (3, 8) else 2)
 
@@ -41,12 +42,12 @@ def _load(pointers: tensor, k: tensor, stop: tensor, T: Tile) -> tensor:
 
 
 @triton.jit
-def _exact_dot(a: tensor, b: tensor) -> tensor:
+def _exact_dot(a: tensor, b: tensor, sums: tensor) -> tensor:
     if b.dtype == tl.float32:
         high, middle, low = thirds(b)
-        sums = tl.dot(a, high, tl.dot(a, middle, tl.dot(a, low)))
+        sums = tl.dot(a, high, tl.dot(a, middle, tl.dot(a, low, sums)))
     else:
-        sums = tl.dot(a, b)
+        sums = tl.dot(a, b, sums)
     return sums
 
 
@@ -108,37 +109,55 @@ def _load_groups(
         channels, _, groups, pairs = _group_places(left, i, step, words, T, C)
         planes = load_codes(weight, channels, groups, pairs, C.group // 8 // words, C)
         channels, first, groups, _ = _group_places(left, i, step, 1, T, C)
-        units = load_factors(weight, channels, first, groups, C)
+        units = load_factors(weight, channels, first + step // C.groups * C.groups, groups, C)
         b = _load(x + step * C.group * rows.step, i * T.depth + step * C.group + columns, stop, T)
         loaded += ((planes, units, b),)
     return loaded
 
 
 @triton.jit
-def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) -> tensor:
+def _by_channel(
+    planes: tl.tuple, i: tensor, step: constexpr, DTYPE: constexpr, PART: constexpr, T: Tile, C: Coding
+) -> tensor:
+    """From each thread's codes to the left operand, in the order of K that `_by_row` has."""
     words: constexpr = (C.group // 8 * C.planes[0].width + PAIRS - 1) // PAIRS
     own: constexpr = 4 if T.channels > TILE else 2
-    narrow: constexpr = tl.float16 if loaded[0][2].dtype.is_fp16() else tl.bfloat16
-    for step in tl.static_range(len(loaded)):
-        planes, units, b = loaded[step]
-        _, _, groups, pairs = _group_places(0, i, step, words, T, C)
-        a = unpaired(levels(planes, groups, pairs, C.group // 8 // words, C.zero, narrow, C), narrow)
-        a = tl.reshape(
-            a,
-            T.channels // (8 * own),
-            words,
-            T.warps,
-            8,
-            4,
-            own,
-            C.group // 4 // words // _ADJACENT,
-            _ADJACENT,
-        )
-        a = tl.reshape(tl.permute(a, 2, 0, 5, 3, 1, 6, 4, 7), T.warps, T.channels, C.group)
-        scales, offsets = factors(units, _group_places(0, i, step, 1, T, C)[2], C)
-        total += _exact_dot(a, _by_row(b, _ADJACENT, T, C)) * _spread(scales, T)
-        if C.offsets:
-            total -= _exact_dot(tl.full(a.shape, 1.0, narrow), _by_row(b, 2, T, C)) * _spread(offsets, T)
+    _, _, groups, pairs = _group_places(0, i, step, words, T, C)
+    a = unpaired(levels(planes, groups, pairs, C.group // 8 // words, C.zero, 1.0, DTYPE, PART, C), DTYPE)
+    a = tl.reshape(
+        a, T.channels // (8 * own), words, T.warps, 8, 4, own, C.group // 4 // words // _ADJACENT, _ADJACENT
+    )
+    return tl.reshape(tl.permute(a, 2, 0, 5, 3, 1, 6, 4, 7), T.warps, T.channels, C.group)
+
+
+@triton.jit
+def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) -> tensor:
+    """Groups that share a scale are summed before it is applied."""
+    given: constexpr = loaded[0][2].dtype
+    # A table of real levels may be rounded only to the dtype of both `x` and the result.
+    parts: constexpr = (
+        len(C.bfloat16) if len(C.bfloat16) > 0 and (given.is_fp32() or given != T.operands) else 1
+    )
+    narrow: constexpr = tl.float16 if given.is_fp16() and parts == 1 else tl.bfloat16
+    run: constexpr = min(len(loaded), C.sharing)
+    for first in tl.static_range(0, len(loaded), run):
+        sums, plain = tl.zeros_like(total), tl.zeros_like(total)
+        for step in tl.static_range(first, first + run):
+            planes, units, b = loaded[step]
+            if given.is_fp16() and parts > 1:
+                b = b.to(tl.float32)
+            for part in tl.static_range(parts - 1, -1, -1):
+                sums = _exact_dot(
+                    _by_channel(planes, i, step, narrow, part, T, C), _by_row(b, _ADJACENT, T, C), sums
+                )
+            if C.shifted:
+                plain = _exact_dot(
+                    tl.full((T.warps, T.channels, C.group), 1.0, narrow), _by_row(b, 2, T, C), plain
+                )
+        scales, offsets = factors(units, _group_places(0, i, first, 1, T, C)[2], C)
+        total += sums * _spread(scales, T)
+        if C.shifted:
+            total -= plain * _spread(offsets, T)
     return total
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import triton.language as tl
+
 from arrayops.extend import Matmul, itemsize
 from arrayops_kernels.cuda import blocking, gemms, lanes, matmul_frame, tiles
 from arrayops_kernels.cuda.blocking import Blocking
@@ -35,6 +37,8 @@ def _meeting(problem: Matmul) -> str:
     """The narrowest dtype for the operands that loses nothing which the caller has not allowed."""
     x, out, layout = problem.x.dtype, problem.out.dtype, problem.layout
     weight = layout.scheme.floats if layout else problem.weight[0].dtype
+    if layout and layout.scheme.group < lanes.LEAST_GROUP:
+        return "float32"
     if x != "float32" and x == (weight or out):
         return x
     if problem.precision == "float16":
@@ -52,8 +56,11 @@ def build(problem: Matmul, program: Program) -> None:
             _stepwise(o, tiles.by_values, dtype)
     elif problem.flipped:  # tf32 has float16's digits, and any weight is within its range.
         _stepwise(o, tiles.by_columns, "float32" if dtype == "float16" else dtype, tf32=dtype == "float16")
+    elif coding.group < lanes.LEAST_GROUP:
+        _stepwise(o, tiles.by_values, dtype)
     elif dtype == "float32" or o.work.rows <= blocking.FEW_ROWS:
-        _multiply(o, lanes.by_groups, blocking.exact(o.work, coding, o.x.dtype, program.card))
+        tile = blocking.exact(o.work, coding, o.x.dtype, program.card).tile
+        _multiply(o, lanes.by_groups, Blocking(tile._replace(operands=getattr(tl, dtype))))
     else:
         o.round_x(dtype)
         whole = None if gemms.add_slabs(o, dtype) else _stepwise(o, tiles.by_values, dtype)
@@ -121,7 +128,9 @@ def _route(o: Operands, product: Product, tile: Tile) -> Product:
 
 def _mend(o: Operands, coding: Coding, routed: Product | None, height: int) -> None:
     """`height` places in a row meet one matrix."""
-    tile = Tile(rows=8, channels=32, depth=8 * coding.group, warps=8, registers=48)  # Many at once.
+    tile = Tile(
+        rows=8, channels=32, depth=8 * coding.group, warps=8, operands=tl.float16, registers=48
+    )  # Many at once.
     product = o.product(tile)
     if routed:
         product = product._replace(routes=routed.routes, places=routed.places)

@@ -120,15 +120,20 @@ def product(
 @triton.jit
 def _outside_float16(weight: Weight, left: tensor, T: Tile, C: Coding) -> tensor:
     channels = left + tl.arange(0, T.channels)[None, :]
-    outside = tl.zeros((_CHECKED, T.channels), tl.int1)
-    for first in range(0, weight.groups, _CHECKED):
-        groups = first + tl.arange(0, _CHECKED)[:, None]
+    largest, outside = tl.zeros((_CHECKED, T.channels), tl.float32), tl.zeros((_CHECKED, T.channels), tl.int1)
+    for first in range(0, weight.groups, _CHECKED * C.sharing):
+        groups = first + C.sharing * tl.arange(0, _CHECKED)[:, None]
         scales, offsets = factors(load_factors(weight, channels, groups, groups, C), groups, C)
-        outside |= tl.abs(scales) * C.peak + tl.abs(offsets) > _LARGEST_HALF
-        if (
-            C.exponents
-        ):  # Other scales are multiples of the smallest. The lowest exponent is a block of zeros'.
+        outside |= tl.abs(scales) * max(C.peak, 1.0 / C.gain) + tl.abs(offsets) > _LARGEST_HALF
+        if C.dtype == "exponent8":  # The lowest exponent is a block of zeros'.
             outside |= (scales < _SMALLEST_HALF) & (scales.to(tl.int32, bitcast=True) > 0x00200000)
+        elif C.least > 0:
+            largest = tl.maximum(largest, tl.abs(scales) * (1.0 / C.gain) + tl.abs(offsets))
+    if (
+        C.dtype != "exponent8" and C.least > 0
+    ):  # A few small groups do not count in a channel with larger ones.
+        peaks = tl.max(largest, 0, keep_dims=True)
+        outside |= (peaks > 0) & (peaks < C.least)
     return tl.max(outside) != 0
 
 

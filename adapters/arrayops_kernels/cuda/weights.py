@@ -1,6 +1,5 @@
 """Reading a quantized matrix. Every CUDA kernel decodes through these functions.
 
-Levels are small integers, which float16 and bfloat16 hold exactly, so they are made two to a register.
 The functions work element by element, on index tensors of any shape that broadcast together.
 """
 
@@ -12,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from arrayops.extend import CHUNK, TILE_ROWS
 from arrayops_kernels.cuda.coding import Coding, Factor
+from arrayops_kernels.cuda.conversion import converted, paired_fma, pick, twice, unpaired
 
 TILE = constexpr(TILE_ROWS)
 PAIRS = constexpr(CHUNK // 2)  # Of neighbouring columns, in a chunk.
@@ -26,14 +26,6 @@ class Weight(NamedTuple):
     scales_stride: Any
     groups: Any
     last_tile: Any
-
-
-@triton.jit
-def _pick(low: tensor, high: tensor, selector: tensor) -> tensor:
-    """Each of the selector's low four nibbles, which must be below 8, picks a byte of two words."""
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
-    )
 
 
 @triton.jit
@@ -54,56 +46,6 @@ def _repeated(x: tensor, TIMES: constexpr) -> tensor:
         shape: constexpr = x.shape[:-1] + (x.shape[-1] * TIMES,)
         x = tl.reshape(tl.broadcast_to(tl.expand_dims(x, -1), x.shape + (TIMES,)), shape)
     return x
-
-
-@triton.jit
-def _looked_up(nibbles: tensor, C: Coding) -> tensor:
-    """The table's bytes for the low four nibbles."""
-    within = nibbles & 0x7777
-    halves = nibbles >> 1 & 0x4444 | 0x3210
-    return _pick(_pick(C.table[0], C.table[1], within), _pick(C.table[2], C.table[3], within), halves)
-
-
-@triton.jit
-def _fma(a: tensor, b: tensor, c: tensor, DTYPE: constexpr) -> tensor:
-    """On both halves of each word."""
-    code: constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE.is_fp16() else "fma.rn.bf16x2 $0, $1, $2, $3;"
-    return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
-
-
-@triton.jit
-def _twice(x: tensor, DTYPE: constexpr) -> tensor:
-    """A word with `x` in both halves."""
-    return tl.cast(x, DTYPE).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
-
-
-@triton.jit
-def unpaired(words: tensor, DTYPE: constexpr) -> tensor:
-    """The halves of each word, on a new last axis."""
-    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
-
-
-@triton.jit
-def _as_floats(bytes: tensor, selector: tensor, ZERO: constexpr, WIDE: constexpr, DTYPE: constexpr) -> tensor:
-    """Two bytes, less `ZERO`. Each becomes the low bits of a float whose last place is worth 1."""
-    if DTYPE.is_fp16():
-        both, start = _pick(bytes, 0x64, selector), _twice(-1024.0 - ZERO, DTYPE)
-    else:
-        both, start = _pick(bytes, 0x43, selector), _twice(-128.0 - ZERO, DTYPE)
-        if WIDE:  # bfloat16 has room for seven bits. The eighth says whether to subtract 256 or 128.
-            tl.static_assert(ZERO == 128)
-            both, start = both & 0x7F7F7F7F, both & 0x00800080 ^ start
-    return _fma(both, _twice(1.0, DTYPE), start, DTYPE)
-
-
-@triton.jit
-def _in_place(words: tensor, shift: tensor, second: tensor, ZERO: constexpr, C: Coding) -> tensor:
-    """`_as_floats` for codes that lie `shift` bits up in their bytes. float16 can leave them there."""
-    both = _pick(words, 0x64, second * 0x0202 + 0x4140) & (
-        ((1 << C.bits) - 1 << shift) * 0x10001 | 0x64006400
-    )
-    start = -(1024 >> shift) - ZERO
-    return _fma(both, (15 - shift << 10) * 0x10001, _twice(start.to(tl.float32), tl.float16), tl.float16)
 
 
 @triton.jit
@@ -138,36 +80,17 @@ def levels(
     pairs: tensor,
     COUNT: constexpr,
     ZERO: constexpr,
+    GAIN: constexpr,
     DTYPE: constexpr,
+    PART: constexpr,
     C: Coding,
 ) -> tensor:
-    """The codes that `load_codes` gave, less `ZERO`, with the `COUNT` pairs on the last axis."""
+    """`converted`, for the codes that `load_codes` gave, with the `COUNT` pairs on the last axis."""
     pair = tl.expand_dims(_in_chunk(groups, pairs, C), -1) + tl.arange(0, COUNT)
-    quad, second = pair >> 1, pair & 1
-    if DTYPE.is_fp16() and len(C.planes) == 1 and C.bits < 8 and len(C.table) == 0:
-        found = _in_place(
-            _repeated(planes[0], COUNT // planes[0].shape[-1]), quad * C.bits % 8, second, ZERO, C
-        )
-    else:
-        bytes, selector = _as_bytes(planes, quad, second, COUNT, C)
-        found = _as_floats(bytes, selector, ZERO, C.bits == 8 or len(C.table) > 0, DTYPE)
-    return found
-
-
-@triton.jit
-def _as_bytes(planes: tl.tuple, quad: tensor, second: tensor, COUNT: constexpr, C: Coding) -> tl.tuple:
-    """Words with a byte for each code or its entry in the table, and the selectors of each pair's two."""
-    for i in tl.static_range(len(C.planes)):
-        words = _repeated(planes[i], COUNT // planes[i].shape[-1])
-        if len(C.table) > 0:  # Half a word is two columns of each of two quads.
-            bytes = _looked_up(words >> 16 * second, C)
-            selector = (quad & 1) * 0x0101 + 0x4240
-        else:
-            if C.planes[i].width < 8:
-                words = words >> quad * C.planes[i].width % 8 & (0x01010101 << C.planes[i].width) - 0x01010101
-            bytes = words if i == 0 else bytes | words << C.planes[i].low
-            selector = second * 0x0202 + 0x4140
-    return bytes, selector
+    words = ()
+    for i in tl.static_range(len(planes)):
+        words += (_repeated(planes[i], COUNT // planes[i].shape[-1]),)
+    return converted(words, pair >> 1, pair & 1, ZERO, GAIN, DTYPE, PART, C)
 
 
 @triton.jit
@@ -177,44 +100,80 @@ def _position(groups: tensor, F: Factor, C: Coding) -> tensor:
 
 
 @triton.jit
-def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C: Coding) -> tl.tuple:
-    """The units that hold each of `C.factors`. `spans` has any group of the same span as each of `groups`."""
-    records = weight.scales + _row_offsets(rows, weight.scales_stride, weight.last_tile)
-    if C.groups == 1:
-        spans = groups
+def _load_field(
+    weight: Weight, records: tensor, spans: tensor, groups: tensor, FIELD: tl.tuple, C: Coding
+) -> tl.tuple:
     units = ()
-    for i in tl.static_range(len(C.factors)):
-        unit = spans // C.groups * C.units + C.factors[i].first // C.unit
-        if C.factors[i].step > 0:
-            unit += _position(groups, C.factors[i], C) // C.unit
+    for i in tl.static_range(len(FIELD)):
+        unit = spans // C.groups * C.units + FIELD[i].first // C.unit
+        if FIELD[i].step > 0:
+            unit += _position(groups, FIELD[i], C) // C.unit
         units += (_load(weight, records + unit * TILE, spans, C),)
     return units
 
 
 @triton.jit
-def _factor(units: tl.tuple, groups: tensor, AT: constexpr, C: Coding) -> tensor:
+def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C: Coding) -> tl.tuple:
+    """The units of the scales, zeros and offsets. `spans` has any group in the span of each of `groups`."""
+    records = weight.scales + _row_offsets(rows, weight.scales_stride, weight.last_tile)
+    units = _load_field(weight, records, spans, groups, C.scales, C)
+    if len(C.zeros) > 0:
+        units += _load_field(weight, records, spans, groups, C.zeros, C)
+    if len(C.offsets) > 0:
+        units += _load_field(weight, records, spans, groups, C.offsets, C)
+    return units
+
+
+@triton.jit
+def _factor(units: tl.tuple, groups: tensor, AT: constexpr, FIELD: tl.tuple, C: Coding) -> tensor:
     stored = units[AT].to(tl.int32)
-    if C.groups > 1:  # A byte in the mantissa of 2 ** 15 converts faster than by instruction. Nothing rounds.
-        block, shift = (
-            units[AT + 1].to(tl.float16, bitcast=True).to(tl.float32),
-            _position(groups, C.factors[AT], C) % C.unit,
-        )
-        if C.factors[AT].bits <= 4:  # A wider one has a byte to itself.
-            stored = stored >> shift % 8 & 0x0F0F
-        raised = _pick(stored, 0x47000000, 0x7404 + shift // 8 * 16).to(tl.float32, bitcast=True)
-        value = tl.fma(raised, block, block * -(32768.0 + C.factors[AT].zero))
-    elif C.exponents:  # 2 ** (n - 128), of which the lowest two are subnormal.
-        value = tl.where(stored < 2, 0x00200000 << stored % 2, stored - 1 << 23).to(tl.float32, bitcast=True)
-    else:
+    if len(FIELD) > 1:
+        if len(FIELD) == 2:
+            block = units[AT + 1].to(tl.float16, bitcast=True).to(tl.float32)
+        else:
+            block = (units[AT + 1].to(tl.int32) | units[AT + 2].to(tl.int32) << 16).to(
+                tl.float32, bitcast=True
+            )
+        shift = _position(groups, FIELD[0], C) % C.unit
+        if C.dtype == "float8":  # Its bits are those of a float16 that is 256 times smaller.
+            stored = stored >> shift & 0xFF
+            small = (
+                (tl.where(stored == 0x7F, 0, stored) << 7 & 0x3F80).to(tl.int16).to(tl.float16, bitcast=True)
+            )
+            value = small.to(tl.float32) * (block * 256.0)
+        else:  # A byte in the mantissa of 2 ** 15 converts faster than by instruction. Nothing rounds.
+            if FIELD[0].bits <= 4:  # A wider one has a byte to itself.
+                stored = stored >> shift % 8 & 0x0F0F
+            raised = pick(stored, 0x47000000, 0x7404 + shift // 8 * 16).to(tl.float32, bitcast=True)
+            value = tl.fma(raised, block, block * -(32768.0 + FIELD[0].zero))
+    elif C.dtype == "exponent8":  # 2 ** (n - 128), of which the lowest two are subnormal.
+        value = tl.maximum(stored - 1 << 23, stored + 1 << 21).to(tl.float32, bitcast=True)
+    elif C.dtype == "float16":
         value = units[AT].to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        value = (stored << 32 - C.unit).to(tl.float32, bitcast=True)
     return value
 
 
 @triton.jit
+def _exact_factors(units: tl.tuple, groups: tensor, C: Coding) -> tl.tuple:
+    """In float32, for `scales * (level - zeros) - offsets`."""
+    scales = _factor(units, groups, 0, C.scales, C) * C.size
+    zeros, offsets = tl.zeros_like(scales), tl.zeros_like(scales)
+    if len(C.zeros) > 0:
+        zeros = _factor(units, groups, len(C.scales), C.zeros, C) * (1.0 / C.size)
+    if len(C.offsets) > 0:
+        offsets = _factor(units, groups, len(C.scales) + len(C.zeros), C.offsets, C)
+    return scales, zeros, offsets
+
+
+@triton.jit
 def factors(units: tl.tuple, groups: tensor, C: Coding) -> tl.tuple:
-    """The float32 scales and offsets that `load_factors` gave."""
-    scales = _factor(units, groups, 0, C)
-    return scales, _factor(units, groups, len(units) // 2, C) if C.offsets else tl.zeros_like(scales)
+    """What `load_factors` gave, in float32, for `scales * level - offsets`."""
+    scales, zeros, offsets = _exact_factors(units, groups, C)
+    if len(C.zeros) + C.shift > 0:
+        offsets = tl.fma(zeros - C.shift, scales, offsets)
+    return scales, offsets
 
 
 @triton.jit
@@ -230,13 +189,15 @@ def _scaled(found: tensor, scales: tensor, offsets: tensor, DTYPE: constexpr, C:
 
     Such levels keep a rounded offset from cancelling against a rounded product.
     """
-    added = _twice(0.0, DTYPE)
-    if C.offsets:
+    added = twice(0.0, DTYPE)
+    if C.shifted:
         added = tl.expand_dims(_rounded_twice((C.centre - C.zero) * scales - offsets, DTYPE), -1)
-    stored: constexpr = DTYPE.is_fp16() and C.groups == 1 and not C.exponents
-    return _fma(
+    if DTYPE.is_fp16():
+        scales *= 1.0 / C.gain
+    stored: constexpr = DTYPE.is_fp16() and C.dtype == "float16" and C.size == C.gain
+    return paired_fma(
         found,
-        tl.expand_dims(_twice(scales, DTYPE) if stored else _rounded_twice(scales, DTYPE), -1),
+        tl.expand_dims(twice(scales, DTYPE) if stored else _rounded_twice(scales, DTYPE), -1),
         added,
         DTYPE,
     )
@@ -248,20 +209,27 @@ def values(
 ) -> tensor:
     """`(len(rows), COLUMNS)`, from the group `first` on. float32 is exact, and the others round twice."""
     count: constexpr = rows.shape[0]
-    wide: constexpr = DTYPE.is_fp32()
-    paired: constexpr = tl.float16 if wide else DTYPE
     # `first` starts a chunk, so where a group lies in its word or unit is known without it.
     chunks = 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :]
     groups, start = tl.arange(0, COLUMNS // C.group)[None, :], tl.zeros((1, 1), tl.int32)
     planes = load_codes(weight, rows[:, None], first + chunks, start, PAIRS, C)
-    found = levels(planes, start, start, PAIRS, C.zero if wide else C.centre, paired, C)
-    found = tl.reshape(found, count, COLUMNS // C.group, C.group // 2)
     units = load_factors(weight, rows[:, None], first + groups, first + groups, C)
-    scales, offsets = factors(units, groups, C)
-    if wide:
-        found = unpaired(found, paired).to(DTYPE) * scales[:, :, None, None]
-        if C.offsets:
-            found -= offsets[:, :, None, None]
+    if DTYPE.is_fp32():
+        narrow: constexpr = tl.bfloat16 if len(C.bfloat16) > 0 else tl.float16
+        found = -0.0
+        for part in tl.static_range(max(1, len(C.bfloat16))):
+            more = unpaired(levels(planes, start, start, PAIRS, C.zero, 1.0, narrow, part, C), narrow).to(
+                DTYPE
+            )
+            found = more + found
+        found = tl.reshape(found, count, COLUMNS // C.group, C.group)
+        scales, zeros, offsets = _exact_factors(units, groups, C)
+        if C.shift > 0:
+            found += C.shift
+        found = (found - zeros[:, :, None]) * scales[:, :, None] - offsets[:, :, None]
     else:
+        found = levels(planes, start, start, PAIRS, C.centre, C.gain if DTYPE.is_fp16() else 1.0, DTYPE, 0, C)
+        scales, offsets = factors(units, groups, C)
+        found = tl.reshape(found, count, COLUMNS // C.group, C.group // 2)
         found = unpaired(_scaled(found, scales, offsets, DTYPE, C), DTYPE)
     return tl.reshape(found, count, COLUMNS)
