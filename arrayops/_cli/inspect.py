@@ -9,7 +9,7 @@ from typing import Any
 
 from arrayops._cli.text import megabytes, print_table
 from arrayops._io import load
-from arrayops._io.mapped import Tensor
+from arrayops._io.mapped import Stored
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -38,19 +38,19 @@ def run(options: Namespace) -> None:
     print_table(["format", "tensors", "weights", "size", "bits a weight"], rows, left=1)
 
 
-def _format(tensor: Tensor) -> str:
+def _format(tensor: Stored) -> str:
     return f"unknown ({tensor.form.type})" if tensor.form.kind == "unknown" else tensor.form.type
 
 
-def _shape(tensor: Tensor) -> tuple[int, ...]:
+def _shape(tensor: Stored) -> tuple[int, ...]:
     shape = tensor.form.shape
     return (*shape[:-2], *shape[:-3:-1]) if tensor.form.transposed else shape
 
 
-def _size(tensors: Sequence[Tensor]) -> dict[str, Any]:
+def _size(tensors: Sequence[Stored]) -> dict[str, Any]:
     weights = sum(math.prod(tensor.form.shape) for tensor in tensors)
     known = all(tensor.form.kind != "unknown" for tensor in tensors)
-    nbytes = sum(tensor.stop - tensor.start for tensor in tensors)
+    nbytes = sum(tensor.nbytes for tensor in tensors)
     return {
         "weights": weights,
         "bytes": nbytes if known else None,

@@ -8,21 +8,25 @@ import numpy as np
 from arrayops._formats import FORMATS
 from arrayops._io import safetensors_quantized
 from arrayops._io.errors import refusal
-from arrayops._io.mapped import Tensor
+from arrayops._io.mapped import Module, Stored, Tensor
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import to_device
 from arrayops._ops.packing import restore
 
 
-def to_array(tensor: Tensor, xp: ModuleType | None, device: object) -> Any:
-    array = _on_host(tensor)
+def to_array(tensor: Stored, xp: ModuleType | None, device: object) -> Any:
+    array = tensor.read() if isinstance(tensor, Module) else _on_host(tensor)
     return array if xp is None and device is None else to_device(array, device, xp=xp)
+
+
+def dense_view(tensor: Tensor) -> np.ndarray:
+    return np.frombuffer(tensor.view(), _dtype(tensor.form.type)).reshape(tensor.form.shape)
 
 
 def _on_host(tensor: Tensor) -> Any:
     data, (kind, type_name, shape, dtype, transposed, _) = np.frombuffer(tensor.view(), np.uint8), tensor.form
     if kind == "dense":
-        return data.view(_dtype(type_name)).reshape(shape)
+        return dense_view(tensor)
     if tensor.form.records:
         return safetensors_quantized.from_rows(tensor.file.path, tensor.name, data, tensor.form)
     if kind == "unknown" or type_name not in FORMATS or not (blocks := FORMATS[type_name].blocks):

@@ -9,7 +9,7 @@ import numpy as np
 from arrayops._arrays import dtype_name
 from arrayops._formats import PACKED
 from arrayops._io.errors import unwritable
-from arrayops._io.mapped import Form, Records, Tensor
+from arrayops._io.mapped import Form, Module, Records, Stored
 from arrayops._io.model import Model
 from arrayops._io.safetensors_quantized import to_rows
 from arrayops._ops.decoding import dequantize
@@ -32,8 +32,12 @@ def entries_of(path: Path, arrays: Mapping[str, Any]) -> list[Entry]:
     return [_held(path, arrays, name) for name in arrays]
 
 
-def _stored(path: Path, tensor: Tensor) -> Entry:
-    """Bytes go from file to file as they are, so a type needs no decoder."""
+def _stored(path: Path, tensor: Stored) -> Entry:
+    """A tensor's bytes go from file to file as they are, so its type needs no decoder."""
+    if isinstance(
+        tensor, Module
+    ):  # Its scheme depends on its zero points and group index, so it is read twice.
+        return Entry(tensor.name, _form(tensor.read()), lambda: bytes_of(tensor.read()))
     if tensor.form.kind == "unknown":
         raise unwritable(path, f"tensor {tensor.name!r} has the unknown type {tensor.form.type!r}")
     return Entry(tensor.name, tensor.form, tensor.view)

@@ -3,9 +3,9 @@
 import math
 import mmap
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from arrayops._formats import Scheme
 from arrayops._io.errors import check_limit, refusal
@@ -15,7 +15,7 @@ MAX_DIMENSIONS = 32
 MAX_ELEMENTS = 2**48
 
 Container = Literal["GGUF", "safetensors"]
-Kind = Literal["dense", "blocks", "unknown"]
+Kind = Literal["dense", "blocks", "module", "unknown"]
 
 
 class MappedFile:
@@ -65,8 +65,8 @@ class Records(NamedTuple):
 class Form(NamedTuple):
     """What a tensor's bytes mean, as a row-major array.
 
-    `type` is a dtype's name if `kind` is "dense", a block format's if "blocks", and otherwise the file's own
-    label. Blocks run along the last axis of `shape` and decode to `dtype`.
+    `type` is a dtype's name if `kind` is "dense", a format's if "blocks" or "module", and otherwise the
+    file's own label. Blocks run along the last axis of `shape` and decode to `dtype`.
     If `transposed`, the array is their `.mT`. Blocks are GGUF's unless there are `records`.
     """
 
@@ -87,8 +87,28 @@ class Tensor(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
     def view(self) -> memoryview:
         return memoryview(self.file.data)[self.start : self.stop]
+
+
+class Module(NamedTuple):
+    """A quantized array that a checkpoint stores as several tensors. `read` builds it on the host."""
+
+    name: str
+    form: Form
+    parts: tuple[Tensor, ...]
+    read: Callable[[], Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+Stored = Tensor | Module
 
 
 def check_shape(path: Path, name: str, shape: tuple[int, ...]) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-from arrayops._io import checkpoint, gguf, safetensors
+from arrayops._io import checkpoints, gguf, safetensors
 from arrayops._io.arrays import to_array
 from arrayops._io.folder import find_model
-from arrayops._io.mapped import MappedFile, Tensor
+from arrayops._io.mapped import MappedFile, Stored
 
 
 class Model(Mapping[str, Any]):
@@ -19,7 +19,7 @@ class Model(Mapping[str, Any]):
     def __init__(
         self,
         path: Path,
-        tensors: Mapping[str, Tensor],
+        tensors: Mapping[str, Stored],
         metadata: Mapping[str, Any],
         xp: ModuleType | None,
         device: object,
@@ -53,7 +53,7 @@ class Model(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         tensors = self._tensors.values()
-        megabytes = sum(tensor.stop - tensor.start for tensor in tensors) / 1e6
+        megabytes = sum(tensor.nbytes for tensor in tensors) / 1e6
         types = Counter("unknown" if t.form.kind == "unknown" else t.form.type for t in tensors)
         counts = "".join(f", {count} {name}" for name, count in types.most_common())
         return f"<Model {str(self._path)!r}: {len(self)} tensors in {megabytes:.1f} MB{counts}>"
@@ -66,6 +66,9 @@ def load(path: str | os.PathLike[str], /, *, xp: ModuleType | None = None, devic
     have shape (out, in), and quantized ones stay quantized. Dense arrays are read-only NumPy views of the
     mapped file, unless `xp` or `device` moves them with `to_device`. `.metadata` has the header's keys.
 
+    In a quantized checkpoint (GPTQ, AWQ, bitsandbytes, compressed-tensors, FP8, MLX or HQQ), each module's
+    codes and scales become one `QuantizedArray` named `<module>.weight`.
+
     A damaged or unsupported file raises `FormatError`. A tensor of an unsupported type raises it only when
     that tensor is read.
 
@@ -77,7 +80,7 @@ def load(path: str | os.PathLike[str], /, *, xp: ModuleType | None = None, devic
     return Model(path, tensors, metadata, xp, device)
 
 
-def _read(path: Path) -> tuple[Mapping[str, Tensor], Mapping[str, Any]]:
+def _read(path: Path) -> tuple[Mapping[str, Stored], Mapping[str, Any]]:
     if path.name.lower().endswith(safetensors.INDEX_SUFFIX):
         tensors, metadata = safetensors.read_index(path)
     else:
@@ -85,4 +88,4 @@ def _read(path: Path) -> tuple[Mapping[str, Tensor], Mapping[str, Any]]:
         if file.container() == "GGUF":
             return gguf.read(file)
         tensors, metadata = safetensors.read(file)
-    return checkpoint.weights(path, tensors), MappingProxyType(metadata)
+    return checkpoints.weights(path, tensors), MappingProxyType(metadata)

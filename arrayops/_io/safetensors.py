@@ -45,7 +45,7 @@ def read(file: MappedFile) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise refusal(file.path, "its '__metadata__' is not a map of strings")
     tensors = {name: _tensor(file, name, entry, base) for name, entry in header.items()}
     check_extents(file, tensors.values())
-    if spare := len(file.data) - base - sum(tensor.stop - tensor.start for tensor in tensors.values()):
+    if spare := len(file.data) - base - sum(tensor.nbytes for tensor in tensors.values()):
         raise refusal(file.path, f"{spare} of its bytes belong to no tensor")
     if metadata and quantized.KEY in metadata:
         tensors |= quantized.declared(file.path, metadata.pop(quantized.KEY), tensors)

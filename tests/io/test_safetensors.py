@@ -1,6 +1,4 @@
 import json
-import shutil
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +7,6 @@ from safetensors.numpy import save_file
 
 from arrayops._io import FormatError, load
 
-CHECKPOINTS = Path(__file__).parents[3] / "shared" / "checkpoints"
-METHODS = {"bnb": "bitsandbytes", "ct": "compressed-tensors"}  # The other samples begin with their method.
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 DTYPES = [
     *map(np.dtype, "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8".split()),  # noqa: SIM905
@@ -157,14 +153,12 @@ def test_bad_index(index, refused, text, cause):
     ("config", "method"),
     [
         ({"quantization_config": {"quant_method": "novel"}}, "novel"),
-        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
-        ({"compression_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
-        ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
-        ({"quantization": {"bits": 4, "group_size": 64}}, "mlx"),
+        ({"text_config": {"quantization_config": {"quant_method": "aqlm"}}}, "aqlm"),
+        ({"compression_config": {"quant_method": "sparseml"}}, "sparseml"),
         ({"quantization_config": {"bits": 4}}, "unnamed"),
     ],
 )
-def test_quantization_config_is_refused(index, refused, config, method):
+def test_unknown_quantization_method_is_refused(index, refused, config, method):
     index.with_name("config.json").write_text(json.dumps(config))
     for path in (index.parent, index, index.with_name("model-00001-of-00002.safetensors")):
         refused(path, f"method '{method}'")
@@ -181,14 +175,3 @@ def test_damaged_config(index, refused):
     config = index.with_name("config.json")
     config.write_text('{"quantization_con')
     refused(index, "not valid JSON", named=config)
-
-
-@pytest.mark.skipif(not CHECKPOINTS.is_dir(), reason="the sample checkpoints in ../shared are absent")
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in CHECKPOINTS.glob("*/config.json")))
-def test_sample_checkpoints_are_refused(tmp_path, refused, name):
-    prefix = name.split("-")[0]
-    method = METHODS.get(prefix, prefix)
-    refused(CHECKPOINTS / name, f"method '{method}'")
-    for path in (CHECKPOINTS / name).glob("model*"):
-        shutil.copyfile(path, tmp_path / path.name)
-    refused(tmp_path, f"codes of .*{method}")

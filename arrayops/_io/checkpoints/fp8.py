@@ -1,0 +1,47 @@
+"""FP8 weights with a scale for each block, row or tensor. The scale multiplies, even if it is named `inv`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from arrayops._io.arrays import dense_view
+from arrayops._io.checkpoints import schemes
+from arrayops._io.checkpoints.groups import Tiles, along_rows
+from arrayops._io.checkpoints.parts import SCALES, Checkpoint, Parts, raw
+from arrayops._io.checkpoints.settings import Settings
+from arrayops._io.mapped import Module
+from arrayops._quantized import QuantizedArray
+
+_EXPONENTS = ("float8_e8m0fnu", "uint8")
+
+
+def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
+    settings.choice("fmt", ["e4m3"], "e4m3")
+    blocks = Tiles(*settings.sizes("weight_block_size")) if settings.get("weight_block_size") else None
+    types = (*SCALES, *_EXPONENTS[: 2 if settings.get("scale_fmt") == "ue8m0" else 1])
+    # Stacked experts are not called `weight`.
+    for parts in checkpoint.having("_scale_inv"):
+        yield _module(parts, "", "_scale_inv", types, blocks)
+    for parts in checkpoint.having("weight_scale"):
+        yield _module(parts, "weight", "weight_scale", types, blocks)
+
+
+def _module(parts: Parts, weight: str, scale: str, types: tuple[str, ...], blocks: Tiles | None) -> Module:
+    codes = parts.matrix(weight, [schemes.E4M3], stacked=True)
+    *_, n, k = shape = codes.form.shape
+    layouts = {
+        grid: tiles
+        for tiles in ([blocks] if blocks else [Tiles(n, k), Tiles(1, k)])
+        for grid in tiles.shapes(shape)
+    }
+    scales = parts.take(scale, types, *layouts)
+    tiles = layouts[scales.form.shape]
+
+    def build(**options: Any) -> QuantizedArray:
+        values = (
+            dense_view(scales) if scales.form.type in SCALES else schemes.powers_of_two(parts, raw(scales))
+        )
+        return schemes.float8(
+            parts, raw(codes), along_rows(tiles.columns, k), tiles.by_row(values, shape), **options
+        )
+
+    return parts.module("fp8", shape, scales.form.type, build, part=weight)
