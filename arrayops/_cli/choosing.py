@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from arrayops._arrays import FLOATS
 from arrayops._formats import FORMATS
-from arrayops._io.mapped import Form, Tensor
+from arrayops._io.mapped import Form, Stored
 from arrayops._io.safetensors_quantized import form_of, stored_shape
 
 KEEP = "keep"
@@ -30,7 +30,7 @@ class Policy(NamedTuple):
     whole_blocks: bool
     for_llama_cpp: bool
 
-    def choose(self, tensor: Tensor) -> tuple[str, str | None]:
+    def choose(self, tensor: Stored) -> tuple[str, str | None]:
         """A format or `KEEP`, and the reason if that is not what was asked for."""
         named = [format for pattern, format in self.rules if fnmatchcase(tensor.name, pattern)]
         format, form = named[-1] if named else self.format, tensor.form
@@ -45,7 +45,7 @@ class Policy(NamedTuple):
 
     def _obstacle(self, form: Form, format: str) -> str | None:
         span = FORMATS[format].scheme.stored(form.shape[-1]).span
-        if form.type not in (*FLOATS, *FORMATS):
+        if form.kind != "module" and not form.records and form.type not in (*FLOATS, *FORMATS):
             return "that type cannot be quantized"
         if 0 in form.shape:
             return "it is empty"
@@ -53,11 +53,11 @@ class Policy(NamedTuple):
             return f"GGUF needs rows that are a multiple of {span} long, not {form.shape[-1]}"
         return None
 
-    def _objection(self, tensor: Tensor, format: str) -> str | None:
+    def _objection(self, tensor: Stored, format: str) -> str | None:
         """A reason that naming the tensor overrules."""
         if self.for_llama_cpp and not _LLAMA_CPP_MATRICES.fullmatch(tensor.name):
             return "llama.cpp may need it dense"
         nbytes = math.prod(stored_shape(form_of(format, tensor.form.shape)))
-        if tensor.form.kind == "dense" and nbytes >= tensor.stop - tensor.start:
+        if tensor.form.kind == "dense" and nbytes >= tensor.nbytes:
             return "its rows are too short to gain"
         return None

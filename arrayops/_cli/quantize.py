@@ -3,7 +3,7 @@
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -20,7 +20,7 @@ from arrayops._io import load
 from arrayops._io.arrays import to_array
 from arrayops._io.entries import Entry, bytes_of, entries_of
 from arrayops._io.gguf_values import Metadata
-from arrayops._io.mapped import Tensor
+from arrayops._io.mapped import Stored
 from arrayops._io.safetensors_quantized import form_of
 from arrayops._io.saving import write
 from arrayops._ops.decoding import dequantize
@@ -76,26 +76,26 @@ def run(options: Namespace) -> None:
         options.format, options.tensor, to_gguf, to_gguf and "general.architecture" in model.metadata
     )
     tallies: dict[str, _Tally] = defaultdict(_Tally)
-    total = sum(tensor.stop - tensor.start for tensor in model._tensors.values())
+    total = sum(tensor.nbytes for tensor in model._tensors.values())
 
-    def data(tensor: Tensor, format: str) -> memoryview:
+    def data(tensor: Stored, format: str, kept: Callable[[], memoryview]) -> memoryview:
         tally = tallies[tensor.form.type if format == KEEP else format]
-        result = tensor.view() if format == KEEP else _encode(tensor, format, tally)
+        result = kept() if format == KEEP else _encode(tensor, format, tally)
         tally.tensors += 1
-        tally.before += tensor.stop - tensor.start
+        tally.before += tensor.nbytes
         tally.after += len(result)
-        progress.update(tensor.stop - tensor.start)
+        progress.update(tensor.nbytes)
         return result
 
     entries, remarks = [], []
-    for name, form, _ in entries_of(path, model):
+    for name, form, kept in entries_of(path, model):
         format, reason = policy.choose(model._tensors[name])
         if reason:
             remarks.append(f"{name} stays {form.type}: {reason}")
         if format != KEEP:
             dtype = form.type if form.kind == "dense" else form.dtype
             form = form_of(format, form.shape, dtype, form.transposed)
-        entries.append(Entry(name, form, partial(data, model._tensors[name], format)))
+        entries.append(Entry(name, form, partial(data, model._tensors[name], format, kept)))
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as progress:
         write(path, entries, _metadata(model.metadata, options.format, to_gguf))
     for remark in remarks:
@@ -111,7 +111,7 @@ def _metadata(metadata: Mapping[str, Any], format: str, to_gguf: bool) -> Mappin
     return kept | {"general.quantization_version": 2, **file_type}
 
 
-def _encode(tensor: Tensor, format: str, tally: _Tally) -> memoryview:
+def _encode(tensor: Stored, format: str, tally: _Tally) -> memoryview:
     x = dequantize(to_array(tensor._replace(form=tensor.form._replace(transposed=False)), None, None))
     x = x.reshape(-1, x.shape[-1])
     try:
