@@ -10,7 +10,17 @@ from benchmarks.operations import OPS
 
 Shape = tuple[int, ...]
 
-SUITES = ("ceilings", "quantized", "formats", "overheads", "dense", "matmul", "jax", "generation")
+SUITES = (
+    "ceilings",
+    "quantized",
+    "formats",
+    "overheads",
+    "checkpoints",
+    "dense",
+    "matmul",
+    "jax",
+    "generation",
+)
 PRODUCTS = ("float16", "float32", "pack", "attention", "int8")
 PEERS = ("llama_cpp", "onnxruntime", "torch", "jax", "scipy", "gguf")
 
