@@ -32,6 +32,8 @@ _SCALES = {
     "SCB": "bitsandbytes",
     "weight_scale": "compressed-tensors or modelopt",
     "weight_scale_inv": "fp8",
+    "qscale_weight": "fp8",
+    "scale_weight": "fp8",
     "scales": "mlx",
 }
 
@@ -61,10 +63,12 @@ def _refuse_codes(checkpoint: Checkpoint, name: str, method: str | None) -> None
     path, tensors, _ = checkpoint
     form, last = tensors[name].form, name.rpartition(".")[2]
     narrow = form.type not in FLOATS
-    maker = _CODES.get(last)
+    maker = _CODES.get(last) if narrow else None
     if last == "weight" and (narrow or f"{name}.absmax" in tensors):
         stem = name.removesuffix(last)
         maker = next((maker for part, maker in _SCALES.items() if stem + part in tensors), None)
+    elif narrow and f"{name}_scale_inv" in tensors:
+        maker = "fp8"
     if maker:
         cause = f"its config is for {method}" if method else "no config beside it says what they mean"
         raise refusal(path, f"tensor {name!r} holds the codes of {maker}, and {cause}")

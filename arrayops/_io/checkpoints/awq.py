@@ -58,7 +58,7 @@ def _zero_points(words: Words) -> Bytes:
 
 
 def _stream(words: Words) -> Bytes:
-    """The words of eight inputs are a square of nibbles, whose transpose is a word of each output's stream."""
+    """The words of eight inputs are a square of nibbles, whose transpose has a word for each output."""
     if short := -len(words) % 8:
         words = np.pad(words, ((0, short), (0, 0)))
     squares = words.reshape(-1, 8, words.shape[1])

@@ -29,9 +29,7 @@ def _module(parts: Parts, weight: str, scale: str, types: tuple[str, ...], block
     codes = parts.matrix(weight, [schemes.E4M3], stacked=True)
     *_, n, k = shape = codes.form.shape
     layouts = {
-        grid: tiles
-        for tiles in ([blocks] if blocks else [Tiles(n, k), Tiles(1, k)])
-        for grid in tiles.shapes(shape)
+        grid: tiles for tiles in ((Tiles(n, k), blocks or Tiles(1, k))) for grid in tiles.shapes(shape)
     }
     scales = parts.take(scale, types, *layouts)
     tiles = layouts[scales.form.shape]

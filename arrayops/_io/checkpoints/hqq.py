@@ -35,8 +35,10 @@ _LONGEST_TEXT = 64
 
 
 def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
-    markers = ("W_q", "packing") if settings.values else ("W_q",)
-    return map(_module, checkpoint.having(*markers))
+    for parts in checkpoint.having("W_q", "packing"):
+        # With no config, either name alone may be something else, such as attention's query matrix.
+        if settings.values or (parts.type_of("W_q") and parts.type_of("packing")):
+            yield _module(parts)
 
 
 def _settings(parts: Parts) -> Settings:
@@ -84,7 +86,7 @@ def _stream(items: NDArray[Any], bits: int, fields: int) -> Bytes:
         return items
 
     def codes(run: int, slab: slice) -> Bytes:
-        field = (items[slab] >> bits * (fields - 1 - run)).astype(np.uint8, copy=False)
+        field: Bytes = (items[slab] >> bits * (fields - 1 - run)).astype(np.uint8, copy=False)
         field &= (1 << bits) - 1
         return field
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 # Older GPTQ and AWQ quantizers keep their settings in a file of their own, and some under other names.
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")
-_SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+_SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size"}
 _LAYOUT_KEYS = ("checkpoint_format", "format", "version")
 
 

@@ -72,6 +72,10 @@ def test_tensors_that_describe_themselves(tmp_path, sample):
     check(tmp_path, {"m": sample}, None)
 
 
+def test_a_dense_matrix_may_have_the_name_of_codes(tmp_path):
+    assert list(ao.load(e.write(tmp_path, {"attention.W_q": e.reals("f4", 4, 4)}, None))) == ["attention.W_q"]
+
+
 def test_gptq_overrides(tmp_path):
     samples = {"a": e.gptq(), "b": e.gptq(8), "c": e.gptq(4, -1)}
     dynamic = {"+:b": {"bits": 8}, "c": {"group_size": -1}, "-:head": {}}

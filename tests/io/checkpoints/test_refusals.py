@@ -113,6 +113,7 @@ def test_refused_at_open(tmp_path, refused, sample, cause):
             for nan in (127, 255)
         ),
         (last_byte(e.ct_small_floats(), "weight_scale", 127), "FP8 scale that is NaN"),
+        (last_byte(e.ct_small_floats(), "weight_scale", 0xB0), "FP8 scale that is NaN or negative"),
         (last_byte(e.mlx_small_floats(), "scales", 255), "E8M0 scale that is NaN"),
         (last_byte(e.mlx_small_floats("mxfp8"), "scales", 255), "E8M0 scale that is NaN"),
         (e.ct_small_floats().put({"weight_global_scale": np.float32([0])}), "weight_global_scale"),
