@@ -39,6 +39,7 @@ def exchange(words: Words) -> None:
     """Cut each word into `len(words)` fields, and swap field `i` of `words[j]` with field `j` of `words[i]`.
 
     That transposes squares of fields, in place, by rounds that each swap blocks twice as large as the last.
+    `words` must be contiguous.
     """
     count = len(words)
     for distance in (1 << power for power in range(count.bit_length() - 1)):
@@ -81,9 +82,8 @@ def reordered(rows: Words, bits: int, order: NDArray[np.intp], out: Words | None
 def column_codes(words: Words, bits: int) -> Bytes:
     """The codes of the stream down each column, a byte each. Zeros may follow them."""
     period = math.lcm(bits, 32)
-    words = np.pad(words, ((0, -len(words) % (period // 32)), (0, 0))).reshape(
-        -1, period // 32, words.shape[1]
-    )
+    words = np.pad(words, ((0, -len(words) % (period // 32)), (0, 0)))
+    words = words.reshape(-1, period // 32, words.shape[1])
     codes = np.empty((len(words), period // bits, words.shape[2]), np.uint8)
     for j in range(period // bits):
         word, shift = divmod(j * bits, 32)

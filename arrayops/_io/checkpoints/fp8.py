@@ -11,13 +11,13 @@ from arrayops._io.checkpoints.settings import Settings
 from arrayops._io.mapped import Module
 from arrayops._quantized import QuantizedArray
 
-_EXPONENTS = ("float8_e8m0fnu", "uint8")
-
 
 def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
     settings.choice("fmt", ["e4m3"], "e4m3")
     blocks = Tiles(*settings.sizes("weight_block_size")) if settings.get("weight_block_size") else None
-    types = (*SCALES, *_EXPONENTS[: 2 if settings.get("scale_fmt") == "ue8m0" else 1])
+    types: tuple[str, ...] = (*SCALES, "float8_e8m0fnu")
+    if settings.get("scale_fmt") == "ue8m0":
+        types += ("uint8",)
     # Stacked experts are not called `weight`.
     for parts in checkpoint.having("_scale_inv"):
         yield _module(parts, "", "_scale_inv", types, blocks)
@@ -28,18 +28,15 @@ def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
 def _module(parts: Parts, weight: str, scale: str, types: tuple[str, ...], blocks: Tiles | None) -> Module:
     codes = parts.matrix(weight, [schemes.E4M3], stacked=True)
     *_, n, k = shape = codes.form.shape
-    layouts = {
-        grid: tiles for tiles in ((Tiles(n, k), blocks or Tiles(1, k))) for grid in tiles.shapes(shape)
-    }
+    allowed = blocks or Tiles(1, k), Tiles(n, k)
+    layouts = {grid: tiles for tiles in allowed for grid in tiles.shapes(shape)}
     scales = parts.take(scale, types, *layouts)
     tiles = layouts[scales.form.shape]
 
     def build(**options: Any) -> QuantizedArray:
-        values = (
-            dense_view(scales) if scales.form.type in SCALES else schemes.powers_of_two(parts, raw(scales))
-        )
-        return schemes.float8(
-            parts, raw(codes), along_rows(tiles.columns, k), tiles.by_row(values, shape), **options
-        )
+        plain = scales.form.type in SCALES
+        grid = dense_view(scales) if plain else schemes.powers_of_two(parts, raw(scales))
+        values = tiles.by_row(grid, shape)
+        return schemes.float8(parts, raw(codes), along_rows(tiles.columns, k), values, **options)
 
     return parts.module("fp8", shape, scales.form.type, build, part=weight)

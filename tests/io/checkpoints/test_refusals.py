@@ -89,7 +89,7 @@ def last_byte(sample, part, value):
         (targets("re:(.*)*x", "Linear"), "repeat no parenthesized group"),
         (e.fp8().set(fmt="e5m2"), "'fmt' is 'e5m2'"),
         (e.fp8().put({"weight": np.zeros((10, 70), ml_dtypes.float8_e5m2)}), "float8_e5m2"),
-        (e.fp8().set(weight_block_size=[8, 32]), "'m.weight_scale_inv' of shape"),
+        (e.fp8().set(weight_block_size=[8, 32]), r"'m.weight_scale_inv' of shape \(3, 3\).*need \(2, 3\)"),
         (e.fp8().put({"weight_scale": e.reals("f4", 3, 3)}), "more than one set of scales"),
         (e.mlx().set(mode="novel"), "'mode' is 'novel'"),
         (e.mlx().set(bits=5), "not whole groups"),
