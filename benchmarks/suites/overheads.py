@@ -10,7 +10,7 @@ from benchmarks.checks import Expected, product, relative
 from benchmarks.options import Options
 from benchmarks.report import Report, Table, dimensions, racing, say
 from benchmarks.timing import Contestant, Result, race
-from benchmarks.weights import normal, random_blocks
+from benchmarks.weights import BLOCKS, normal, random_blocks
 
 _TINY = (32, 32)
 _TENSOR = (4096, 4096)
@@ -30,7 +30,11 @@ def run(options: Options, report: Report) -> None:
     if files:
         with TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
-            tensors = {format: random_blocks(format, _TENSOR) for format in options.formats or _FORMATS}
+            tensors = {
+                format: random_blocks(format, _TENSOR)
+                for format in options.formats or _FORMATS
+                if format in BLOCKS
+            }
             _write(path, tensors)
             _open(path, options, table)
             for format, blocks in tensors.items():

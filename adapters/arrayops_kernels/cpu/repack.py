@@ -167,7 +167,8 @@ def _build(problem: Repack) -> Program:
 def _refusal(problem: Repack) -> str | None:
     if not {problem.source.rows, problem.target.rows} <= {1, TILE_ROWS}:
         return f"it moves tiles of 1 or {TILE_ROWS} rows"
-    return "it needs contiguous records" if any(view.strides[-1] != 1 for view in problem.inputs) else None
+    scattered = any(view.shape[-1] > 1 and view.strides[-1] != 1 for view in problem.inputs)
+    return "it needs contiguous records" if scattered else None
 
 
 KERNEL = Kernel("cpu-repack", Repack, _refusal, _build)
