@@ -92,6 +92,17 @@ def test_each_tile(gpu, rng, n, k, m):
     assert_product(x @ q.mT, host(x), values.mT, dtype="float16")
 
 
+@pytest.mark.parametrize("m", [2, 3, 9])
+@pytest.mark.parametrize("format", ["q2_k", "q4_1"])
+def test_spare_rows_keep_groups_apart(gpu, rng, format, m):
+    (q, values), x = weight(gpu.xp, rng, (40, 1280), format), rng.standard_normal((m, 1280))
+    x[0, 77] = np.inf
+    x = array(gpu.xp, x, "float16")
+    got = x @ q.mT
+    assert not np.isfinite(host(got[0, :])).any()
+    assert_product(got[1:, :], host(x)[1:], values.mT, dtype="float16")
+
+
 @pytest.mark.parametrize("m", [3, 16])
 def test_fetching_ahead_on_many_channels(gpu, rng, m):
     (q, values), x = weight(gpu.xp, rng, (270, 1280), "q4_k"), normal(gpu.xp, rng, (m, 1280), "float16")

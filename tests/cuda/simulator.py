@@ -61,6 +61,7 @@ def _fma(dtype):
 
 _INSTRUCTIONS = {
     "prmt.b32": _prmt,
+    "and.b32": lambda x, mask: (x.view(np.int16) & mask).view(x.dtype),
     "fma.rn.f16x2": _fma(np.float16),
     "fma.rn.bf16x2": _fma(ml_dtypes.bfloat16),
     "cvt.rn.f16x2": lambda x: np.repeat(x.astype(np.float16), 2, -1).view(np.int32),
@@ -81,7 +82,8 @@ def _teach_interpreter(stack):
 
     def inline_asm(self, text, constraints, values, types, pure, pack):
         (instruction,) = (f for name, f in _INSTRUCTIONS.items() if name in text)
-        result = interpreter.TensorHandle(instruction(*(value.data for value in values)), tl.int32)
+        kind = values[0].dtype.scalar if pack > 1 else tl.int32
+        result = interpreter.TensorHandle(instruction(*(value.data for value in values)), kind)
         return SimpleNamespace(get_result=lambda _: result)
 
     def real(x):

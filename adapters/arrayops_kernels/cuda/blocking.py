@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from arrayops.extend import itemsize
+from arrayops.extend import CHUNK, itemsize
 from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.program import Card, ceil_div, power_of_two
 from arrayops_kernels.cuda.tiles import Tile
@@ -39,16 +39,30 @@ def _units(coding: Coding) -> int:
     return len(coding.scales + coding.zeros + coding.offsets)
 
 
-def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
-    """For `by_groups`, with `x` of `dtype`. What counts is to have many loads in flight.
+def _light(coding: Coding) -> bool:
+    """Whether it needs the fewest registers."""
+    return _simple(coding) and coding.bits <= 4
 
-    Many programs provide them if each keeps to few registers. Few programs need more warps and longer steps.
-    """
-    rows = max(8, min(32, power_of_two(work.rows)))
-    scarce = work.programs(rows, 32) < 2 * card.processors
-    tabled = bool(coding.table or coding.float16)
-    simple = (_units(coding) == 1 or coding.sharing > 1) and not tabled  # Little arithmetic parts its loads.
-    light = simple and coding.bits <= 4  # It needs the fewest registers.
+
+def _simple(coding: Coding) -> bool:
+    """Whether little arithmetic stands between its loads."""
+    return (_units(coding) == 1 or coding.sharing > 1) and not (coding.table or coding.float16)
+
+
+def _spare_rows(work: Work, coding: Coding, scarce: bool) -> Tile:
+    """For up to 4 rows, where the spare ones keep groups apart. Its depth is the chunks for each warp."""
+    rows = max(2, power_of_two(work.rows))
+    if scarce:
+        long = rows == 2 and coding.bits == 4 and coding.split == 1 and not coding.table
+        return Tile(rows, 16, 8 if long else 4, 8, stages=2, registers=128)
+    if _light(coding):  # With 72 registers, a multiprocessor holds seven programs.
+        return Tile(rows, 32, 4, 4, stages=2, registers=72 if rows == 2 else 128)
+    return Tile(rows, 32, 8, 4, registers=128)
+
+
+def _full_rows(work: Work, coding: Coding, dtype: str, scarce: bool, card: Card) -> Tile:
+    """For any other number."""
+    rows, simple = max(8, min(32, power_of_two(work.rows))), _simple(coding)
     # Each program reads all of `x`, and splits it if it is float32.
     thin = scarce and work.rows <= 2 and (dtype != "float32" or work.programs(rows, 16) <= card.processors)
     channels, warps = 16 if thin else 32, 8 if scarce else 4
@@ -58,18 +72,34 @@ def exact(work: Work, coding: Coding, dtype: str, card: Card) -> Blocking:
     elif rows == 16 and scarce:
         stages, registers, (warps, fetches) = 2, 255, (4, True) if work.depth <= _SHORT else (8, False)
     elif rows == 16:
-        registers, fetches = 128 if simple else 168, not simple
+        if coding.shifted and not simple and coding.split == 1:
+            registers, fetches = 168, True
     elif scarce and dtype != "float32" and (simple or channels == 32):
-        stages, registers = 2, 128 if light or channels == 16 else 255
+        stages, registers = 2, 128 if _light(coding) or channels == 16 else 255
     elif scarce:
         steps, registers = 8, 128 if channels == 16 else 255
-    elif light and dtype != "float32":
+    elif _light(coding) and dtype != "float32":
         stages = 2
     else:
-        steps, fetches = (8, False) if tabled else (4, not simple)
-    depth = coding.group * warps * min(steps, power_of_two(ceil_div(work.depth, coding.group * warps)))
+        steps, fetches = (8, False) if coding.table or coding.float16 else (4, not simple)
     fetches = fetches and card.overlaps
-    return Blocking(Tile(rows, channels, depth, warps, stages=stages, registers=registers, fetches=fetches))
+    return Tile(
+        rows, channels, steps // coding.split, warps, stages=stages, registers=registers, fetches=fetches
+    )
+
+
+def exact(work: Work, coding: Coding, dtype: str, routed: bool, card: Card) -> Tile:
+    """For `by_groups`, with `x` of `dtype`. What counts is to have many loads in flight.
+
+    Many programs provide them if each keeps to few registers. Few programs need more warps and longer steps.
+    """
+    scarce = work.programs(32, 32) < 2 * card.processors
+    if work.rows <= 4 and coding.sharing == 1 and dtype != "float32" and not routed:
+        tile = _spare_rows(work, coding, scarce)
+    else:
+        tile = _full_rows(work, coding, dtype, scarce, card)
+    steps = min(tile.depth, power_of_two(ceil_div(work.depth, CHUNK * tile.warps)))
+    return tile._replace(rows=max(tile.rows, 8 // (steps * coding.split)), depth=CHUNK * tile.warps * steps)
 
 
 def _shared(rows: int, channels: int, depth: int, stages: int, coding: Coding, item: int) -> float:

@@ -58,6 +58,7 @@ class Coding(NamedTuple):
         least: The smallest scale, after that move, with which float16 will do.
         group: The columns that share a scale, or a chunk's if that is fewer.
         groups: Those in a span,
+        split: those in a chunk,
         sharing: and those that share a scale.
         unit: The bits of their records that the rows of a tile store in turn,
         units: and how many of those make a record of scales.
@@ -82,6 +83,7 @@ class Coding(NamedTuple):
     least: float = 0.0
     group: int = 0
     groups: int = 0
+    split: int = 1
     sharing: int = 1
     unit: int = 0
     units: int = 0
@@ -162,6 +164,7 @@ def coding_of(layout: Layout | None) -> Coding:
         least=0.0 if whole else _LEAST_SCALE,
         group=group,
         groups=scheme.span // group,
+        split=CHUNK // group,
         sharing=scheme.group // group,
         unit=unit,
         units=scales.record.size // scales.unit,

@@ -47,6 +47,7 @@ _MAPS, _SMALL_MAPS = _Grain(4096, 32), _Grain(2048, 8)
 _ALONG, _SMALL_ALONG = _Grain(8192, 32, 8), _Grain(4096, 32, 8)
 _WHOLE_ROWS, _REDUCED_ROWS = _Grain(8192, 32), _Grain(8192, 64)
 _DOWN, _REDUCED_DOWN = _Grain(8192, 128, 16, 256), _Grain(8192, 256, 16, 256)
+_THIN_DOWN = _Grain(8192, 64, line=32)  # Narrow tiles that hold whole columns of a small array.
 _SMALL_BYTES = 1 << 22  # Less than the card has in flight at once.
 _CACHED_BYTES = 1 << 24  # What stays in L2 from one pass to the next.
 _REGISTER_BYTES = 1 << 17  # Of accumulators: half of a multiprocessor's registers.
@@ -139,7 +140,9 @@ def _reducing_cover(problem: Fused, views: Sequence[View], item: int, card: Card
     most = _LONE_BYTES // item if lone else _REGISTER_BYTES // itemsize(problem.accumulator)
     if whole.height * whole.width <= most:
         return whole, grain
-    total = prod(views[0].shape) * item
+    total, thin = prod(views[0].shape) * item, _cover(views, problem.axes, item, _THIN_DOWN)
+    if cover.height > 1 and total < _SMALL_BYTES and thin.height * whole.width * item <= _LONE_BYTES:
+        return thin._replace(width=whole.width), _THIN_DOWN
     if cover.height == 1:
         grain = _SMALL_ALONG if total < _CACHED_BYTES else _ALONG
     else:

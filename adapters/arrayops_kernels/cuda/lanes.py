@@ -1,14 +1,18 @@
 """The exact inner loop over a quantized weight, in which a thread loads just what the tensor cores want.
 
 The order of K within a product is free, and so is that of the channels. So a thread takes a quarter of a
-group for a few neighbouring channels, which is one wide load, and nothing passes through shared memory. The
+chunk for a few neighbouring channels, which is one wide load, and nothing passes through shared memory. The
 reshapes only tell Triton that this is the tensor cores' layout: a wrong one would cost speed, not values.
+
+The tensor cores take eight rows of `x`. With fewer, the spare ones keep neighbouring groups apart: each is 0
+outside one group. The groups then add into one accumulator, and a thread scales the sums of only one of them.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from arrayops.extend import CHUNK
 from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.common import locate, thirds
 from arrayops_kernels.cuda.compiler import TRITON
@@ -24,7 +28,8 @@ from arrayops_kernels.cuda.weights import (
     load_factors,
 )
 
-LEAST_GROUP = 16  # The depth of the tensor cores' product.
+_COLUMNS = constexpr(CHUNK // 4)  # A thread's, in a chunk.
+LEAST_GROUP = CHUNK // 2
 # The neighbouring columns that Triton gives one thread in a product with decoded levels.
 _ADJACENT = constexpr(4 if TRITON < (3, 8) else 2)
 
@@ -68,93 +73,124 @@ def _spread(x: tensor, T: Tile) -> tensor:
     """From the factors of each thread's channels to those of its sums."""
     x = tl.reshape(x, T.channels // 8 // x.shape[1], T.warps, 8, 4, x.shape[1])
     x = tl.reshape(tl.permute(x, 1, 0, 4, 2, 3), T.warps, T.channels, 1, 4, 1)
-    return tl.reshape(tl.broadcast_to(x, T.warps, T.channels, T.rows // 8, 4, 2), T.warps, T.channels, T.rows)
+    width: constexpr = max(8, T.rows)
+    return tl.reshape(tl.broadcast_to(x, T.warps, T.channels, width // 8, 4, 2), T.warps, T.channels, width)
 
 
 @triton.jit
-def _by_row(x: tensor, ADJACENT: constexpr, T: Tile, C: Coding) -> tensor:
+def _by_row(x: tensor, ADJACENT: constexpr, T: Tile) -> tensor:
     """From each thread's activations to the right operand, in an order of K that moves none of them."""
-    x = tl.reshape(
-        x, T.rows // 8, C.group // 4 // x.shape[1], T.warps, 8, 4, x.shape[1] // ADJACENT, ADJACENT
-    )
-    return tl.reshape(tl.permute(x, 2, 1, 5, 4, 6, 0, 3), T.warps, C.group, T.rows)
+    width: constexpr = max(8, T.rows)
+    x = tl.reshape(x, width // 8, _COLUMNS // x.shape[1], T.warps, 8, 4, x.shape[1] // ADJACENT, ADJACENT)
+    return tl.reshape(tl.permute(x, 2, 1, 5, 4, 6, 0, 3), T.warps, 4 * _COLUMNS, width)
 
 
 @triton.jit
-def _group_places(left: tensor, i: tensor, step: constexpr, COUNT: constexpr, T: Tile, C: Coding) -> tl.tuple:
-    """For `COUNT` loads of each channel: the channels, the warp's first and present groups, the pairs."""
-    steps: constexpr = T.depth // C.group // T.warps
+def _places(left: tensor, i: tensor, COUNT: constexpr, T: Tile, C: Coding) -> tl.tuple:
+    """For `COUNT` loads of each channel: the channels, the warp's first group in step `i`, and the pairs."""
     own: constexpr = 4 if T.channels > TILE else 2
     entry, warp, eighth, quarter = _lanes(T.channels // (8 * own) * COUNT, T)
-    first = (i * T.warps + warp) * steps
-    pairs = (quarter * COUNT + entry % COUNT) * (C.group // 8 // COUNT)
-    return _channels(left, entry // COUNT, eighth, own), first, first + step, pairs
+    first = (i * T.warps + warp) * (T.depth // C.group // T.warps)
+    pairs = (quarter * COUNT + entry % COUNT) * (_COLUMNS // 2 // COUNT)
+    return _channels(left, entry // COUNT, eighth, own), first, pairs
+
+
+@triton.jit
+def _scaled_groups(left: tensor, i: tensor, GROUP: constexpr, T: Tile, C: Coding) -> tl.tuple:
+    """For `load_factors`: a thread's channels, and which group from `GROUP` on its sums belong to."""
+    channels, first, _ = _places(left, i, 1, T, C)
+    own = GROUP + _lanes(channels.shape[0] // (32 * T.warps), T)[3] * 2 // T.rows if T.rows < 8 else GROUP
+    return channels, first + own // C.groups * C.groups, first + own
+
+
+@triton.jit
+def _only(x: tensor, kept: tensor) -> tensor:
+    """Zeros where not `kept`. Triton's `where` would take an instruction for each 16 bits."""
+    if x.dtype.is_fp32():
+        x = tl.where(kept, x, 0.0)
+    else:
+        x = tl.inline_asm_elementwise(
+            "and.b32 $0, $1, $2;", "=r,r,r", [x, tl.where(kept, -1, 0).to(tl.int16)], x.dtype, True, 2
+        )
+    return x
 
 
 @triton.jit
 def _load_groups(
     rows: Rows, weight: Weight, left: tensor, i: tensor, stop: tensor, T: Tile, C: Coding
 ) -> tl.tuple:
-    """For each of a warp's groups in step `i`: the codes, the factors and the activations."""
-    steps: constexpr = T.depth // C.group // T.warps
-    words: constexpr = (C.group // 8 * C.planes[0].width + PAIRS - 1) // PAIRS
-    loads: constexpr = C.group // 16 if rows.x.dtype.element_ty.is_fp32() else 1  # Of 16 bytes at most.
-    entry, warp, eighth, quarter = _lanes(T.rows // 8 * loads, T)
-    x = _row_starts(rows, entry // loads * 8 + eighth)
-    columns = warp * (steps * C.group) + (quarter * loads + entry % loads) * (C.group // 4 // loads)
-    columns += tl.arange(0, C.group // 4 // loads)[None, :]
+    """A warp's share of step `i`: each chunk's codes, and the factors and activations for each sum."""
+    chunks: constexpr = T.depth // (4 * _COLUMNS) // T.warps
+    apart: constexpr = max(1, 8 // T.rows)
+    words: constexpr = (C.planes[0].width + 3) // 4
+    loads: constexpr = 2 if rows.x.dtype.element_ty.is_fp32() else 1  # Of 16 bytes at most.
+    entry, warp, eighth, quarter = _lanes(T.rows * apart // 8 * loads, T)
+    x = _row_starts(rows, (entry // loads * 8 + eighth) % T.rows)
+    columns = (warp * chunks + eighth // T.rows // C.split) * (4 * _COLUMNS)
+    columns += (quarter * loads + entry % loads) * (_COLUMNS // loads) + tl.arange(0, _COLUMNS // loads)[
+        None, :
+    ]
     x += (i * T.depth + columns).to(tl.int64) * rows.step
-    loaded = ()
-    for step in tl.static_range(steps):
-        channels, _, groups, pairs = _group_places(left, i, step, words, T, C)
-        planes = load_codes(weight, channels, groups, pairs, C.group // 8 // words, C)
-        channels, first, groups, _ = _group_places(left, i, step, 1, T, C)
-        units = load_factors(weight, channels, first + step // C.groups * C.groups, groups, C)
-        b = _load(x + step * C.group * rows.step, i * T.depth + step * C.group + columns, stop, T)
-        loaded += ((planes, units, b),)
-    return loaded
+    planes, operands = (), ()
+    for group in tl.static_range(chunks * C.split):
+        if group % C.split == 0:
+            channels, first, pairs = _places(left, i, words, T, C)
+            planes += (load_codes(weight, channels, first + group, pairs, _COLUMNS // 2 // words, C),)
+        if group % apart == 0:
+            if group % C.split == 0:
+                b = _load(x + group * C.group * rows.step, i * T.depth + group * C.group + columns, stop, T)
+            channels, spans, groups = _scaled_groups(left, i, group, T, C)
+            operands += ((load_factors(weight, channels, spans, groups, False, C), b),)
+    return planes, operands
 
 
 @triton.jit
-def _by_channel(
-    planes: tl.tuple, i: tensor, step: constexpr, DTYPE: constexpr, PART: constexpr, T: Tile, C: Coding
-) -> tensor:
+def _by_channel(planes: tl.tuple, DTYPE: constexpr, PART: constexpr, T: Tile, C: Coding) -> tensor:
     """From each thread's codes to the left operand, in the order of K that `_by_row` has."""
-    words: constexpr = (C.group // 8 * C.planes[0].width + PAIRS - 1) // PAIRS
+    words: constexpr = (C.planes[0].width + 3) // 4
     own: constexpr = 4 if T.channels > TILE else 2
-    _, _, groups, pairs = _group_places(0, i, step, words, T, C)
-    a = unpaired(levels(planes, groups, pairs, C.group // 8 // words, C.zero, 1.0, DTYPE, PART, C), DTYPE)
+    a = levels(planes, _places(0, 0, words, T, C)[2], _COLUMNS // 2 // words, C.zero, 1.0, DTYPE, PART, C)
     a = tl.reshape(
-        a, T.channels // (8 * own), words, T.warps, 8, 4, own, C.group // 4 // words // _ADJACENT, _ADJACENT
+        unpaired(a, DTYPE),
+        T.channels // (8 * own),
+        words,
+        T.warps,
+        8,
+        4,
+        own,
+        _COLUMNS // words // _ADJACENT,
+        _ADJACENT,
     )
-    return tl.reshape(tl.permute(a, 2, 0, 5, 3, 1, 6, 4, 7), T.warps, T.channels, C.group)
+    return tl.reshape(tl.permute(a, 2, 0, 5, 3, 1, 6, 4, 7), T.warps, T.channels, 4 * _COLUMNS)
 
 
 @triton.jit
 def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) -> tensor:
-    """Groups that share a scale are summed before it is applied."""
-    given: constexpr = loaded[0][2].dtype
+    """Chunks that share a scale are summed before it is applied. One with two groups meets each in turn."""
+    planes, operands = loaded
+    given: constexpr = operands[0][1].dtype
     # A table of real levels may be rounded only to the dtype of both `x` and the result.
-    parts: constexpr = (
-        len(C.bfloat16) if len(C.bfloat16) > 0 and (given.is_fp32() or given != T.operands) else 1
-    )
+    parts: constexpr = max(1, len(C.bfloat16)) if given.is_fp32() or given != T.operands else 1
     narrow: constexpr = tl.float16 if given.is_fp16() and parts == 1 else tl.bfloat16
-    run: constexpr = min(len(loaded), C.sharing)
-    for first in tl.static_range(0, len(loaded), run):
+    apart: constexpr = max(1, 8 // T.rows)
+    run: constexpr = min(len(operands), C.sharing) if apart == 1 else 1
+    _, _, eighth, quarter = _lanes(operands[0][1].shape[0] // (32 * T.warps), T)
+    for first in tl.static_range(0, len(operands), run):
         sums, plain = tl.zeros_like(total), tl.zeros_like(total)
-        for step in tl.static_range(first, first + run):
-            planes, units, b = loaded[step]
-            if given.is_fp16() and parts > 1:
-                b = b.to(tl.float32)
-            for part in tl.static_range(parts - 1, -1, -1):
-                sums = _exact_dot(
-                    _by_channel(planes, i, step, narrow, part, T, C), _by_row(b, _ADJACENT, T, C), sums
-                )
+        for turn in tl.static_range(first, first + run):
+            units, b = operands[turn]
+            if C.split > 1:
+                b = _only(b, (turn * apart + eighth // T.rows) % C.split == quarter * C.split // 4)
+            for chunk in tl.static_range(max(1, apart // C.split)):
+                own = _only(b, eighth // T.rows // C.split == chunk) if apart > C.split else b
+                own = _by_row(own.to(tl.float32) if parts > 1 and given.is_fp16() else own, _ADJACENT, T)
+                for part in tl.static_range(parts - 1, -1, -1):
+                    a = _by_channel(planes[turn * apart // C.split + chunk], narrow, part, T, C)
+                    sums = _exact_dot(a, own, sums)
             if C.shifted:
-                plain = _exact_dot(
-                    tl.full((T.warps, T.channels, C.group), 1.0, narrow), _by_row(b, 2, T, C), plain
-                )
-        scales, offsets = factors(units, _group_places(0, i, first, 1, T, C)[2], C)
+                ones = tl.full(a.shape, 1.0, tl.float16 if given.is_fp16() else tl.bfloat16)
+                plain = _exact_dot(ones, _by_row(b, 2, T), plain)
+        scales, offsets = factors(units, _scaled_groups(0, i, first * apart, T, C)[2], C)
         total += sums * _spread(scales, T)
         if C.shifted:
             total -= plain * _spread(offsets, T)
@@ -191,7 +227,7 @@ def by_groups(
     The warps share out K, so that few channels keep a multiprocessor busy.
     """
     own: constexpr = 4 if T.channels > TILE else 2
-    total = tl.zeros((T.warps, T.channels, T.rows), tl.float32)
+    total = tl.zeros((T.warps, T.channels, max(8, T.rows)), tl.float32)
     first, last = start // T.depth, (stop - 1) // T.depth
     if T.stages > 1:  # The next step's loads are in flight, to registers, during this one.
         loaded = _load_groups(rows, weight, left, first, stop, T, C)
@@ -206,5 +242,7 @@ def by_groups(
             loaded = _load_groups(rows, weight, left, i, stop, T, C)
             _fetch(weight, left, i + 1, stop, T, C)
             total = _add_groups(total, loaded, i, T, C)
+    if T.rows < 8:
+        total = tl.sum(tl.reshape(total, T.warps, T.channels, 8 // T.rows, T.rows), 2)
     sums = tl.reshape(tl.sum(total, 0), T.channels // (8 * own), own, 8, T.rows)
     return tl.reshape(tl.permute(sums, 0, 2, 1, 3), T.channels, T.rows)

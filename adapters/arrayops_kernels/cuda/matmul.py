@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from arrayops.extend import Matmul, itemsize
+from arrayops.extend import CHUNK, Matmul, itemsize
 from arrayops_kernels.cuda import blocking, gemms, lanes, matmul_frame, tiles
 from arrayops_kernels.cuda.blocking import Blocking
 from arrayops_kernels.cuda.coding import Coding, coding_of
@@ -59,7 +59,7 @@ def build(problem: Matmul, program: Program) -> None:
     elif coding.group < lanes.LEAST_GROUP:
         _stepwise(o, tiles.by_values, dtype)
     elif dtype == "float32" or o.work.rows <= blocking.FEW_ROWS:
-        tile = blocking.exact(o.work, coding, o.x.dtype, program.card).tile
+        tile = blocking.exact(o.work, coding, o.x.dtype, o.routed, program.card)
         _multiply(o, lanes.by_groups, Blocking(tile._replace(operands=getattr(tl, dtype))))
     else:
         o.round_x(dtype)
@@ -129,7 +129,7 @@ def _route(o: Operands, product: Product, tile: Tile) -> Product:
 def _mend(o: Operands, coding: Coding, routed: Product | None, height: int) -> None:
     """`height` places in a row meet one matrix."""
     tile = Tile(
-        rows=8, channels=32, depth=8 * coding.group, warps=8, operands=tl.float16, registers=48
+        rows=8, channels=32, depth=8 * CHUNK, warps=8, operands=tl.float16, registers=48
     )  # Many at once.
     product = o.product(tile)
     if routed:

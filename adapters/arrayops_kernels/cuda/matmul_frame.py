@@ -123,7 +123,7 @@ def _outside_float16(weight: Weight, left: tensor, T: Tile, C: Coding) -> tensor
     largest, outside = tl.zeros((_CHECKED, T.channels), tl.float32), tl.zeros((_CHECKED, T.channels), tl.int1)
     for first in range(0, weight.groups, _CHECKED * C.sharing):
         groups = first + C.sharing * tl.arange(0, _CHECKED)[:, None]
-        scales, offsets = factors(load_factors(weight, channels, groups, groups, C), groups, C)
+        scales, offsets = factors(load_factors(weight, channels, groups, groups, False, C), groups, C)
         outside |= tl.abs(scales) * max(C.peak, 1.0 / C.gain) + tl.abs(offsets) > _LARGEST_HALF
         if C.dtype == "exponent8":  # The lowest exponent is a block of zeros'.
             outside |= (scales < _SMALLEST_HALF) & (scales.to(tl.int32, bitcast=True) > 0x00200000)

@@ -49,25 +49,18 @@ def _repeated(x: tensor, TIMES: constexpr) -> tensor:
 
 
 @triton.jit
-def _in_chunk(groups: tensor, pairs: tensor, C: Coding) -> tensor:
-    if C.group < 2 * PAIRS:
-        pairs += (groups & 1) * (C.group // 2)
-    return pairs
-
-
-@triton.jit
 def load_codes(
     weight: Weight, rows: tensor, groups: tensor, pairs: tensor, COUNT: constexpr, C: Coding
 ) -> tl.tuple:
-    """Each plane's words, on a new last axis, for `COUNT` pairs from number `pairs` of `groups` on.
+    """Each plane's words, on a new last axis, for `COUNT` pairs from number `pairs` on.
 
-    The pairs start on a multiple of `COUNT` and lie in one chunk. Groups past the row's end have codes of 0.
+    They start on a multiple of `COUNT`, in the chunk that `groups` starts. Past the row's end, codes are 0.
     """
     chunks = weight.codes + _row_offsets(rows, weight.codes_stride, weight.last_tile)
     chunks += groups // (2 * PAIRS // C.group) * (C.bits * TILE)
     planes = ()
     for i in tl.static_range(len(C.planes)):
-        first = chunks + (C.planes[i].word + _in_chunk(groups, pairs, C) * C.planes[i].width // PAIRS) * TILE
+        first = chunks + (C.planes[i].word + pairs * C.planes[i].width // PAIRS) * TILE
         places = tl.arange(0, (COUNT * C.planes[i].width + PAIRS - 1) // PAIRS) * TILE
         planes += (_load(weight, tl.expand_dims(first, -1) + places, tl.expand_dims(groups, -1), C),)
     return planes
@@ -76,7 +69,6 @@ def load_codes(
 @triton.jit
 def levels(
     planes: tl.tuple,
-    groups: tensor,
     pairs: tensor,
     COUNT: constexpr,
     ZERO: constexpr,
@@ -86,7 +78,7 @@ def levels(
     C: Coding,
 ) -> tensor:
     """`converted`, for the codes that `load_codes` gave, with the `COUNT` pairs on the last axis."""
-    pair = tl.expand_dims(_in_chunk(groups, pairs, C), -1) + tl.arange(0, COUNT)
+    pair = tl.expand_dims(pairs, -1) + tl.arange(0, COUNT)
     words = ()
     for i in tl.static_range(len(planes)):
         words += (_repeated(planes[i], COUNT // planes[i].shape[-1]),)
@@ -113,10 +105,24 @@ def _load_field(
 
 
 @triton.jit
-def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C: Coding) -> tl.tuple:
-    """The units of the scales, zeros and offsets. `spans` has any group in the span of each of `groups`."""
+def load_factors(
+    weight: Weight, rows: tensor, spans: tensor, groups: tensor, AHEAD: constexpr, C: Coding
+) -> tl.tuple:
+    """The units of the scales, zeros and offsets. `spans` has any group in the span of each of `groups`.
+
+    Triton can load `AHEAD` only four bytes or more for each thread, so single bytes then come in words.
+    """
     records = weight.scales + _row_offsets(rows, weight.scales_stride, weight.last_tile)
-    units = _load_field(weight, records, spans, groups, C.scales, C)
+    if AHEAD and C.unit == 8:
+        words = (
+            records
+            - rows % 4
+            + spans // C.groups * C.units * TILE
+            + _position(groups, C.scales[0], C) // 8 * TILE
+        ).to(tl.pointer_type(tl.int32))
+        units = (_load(weight, words, spans, C) >> rows % 4 * 8 & 0xFF,)
+    else:
+        units = _load_field(weight, records, spans, groups, C.scales, C)
     if len(C.zeros) > 0:
         units += _load_field(weight, records, spans, groups, C.zeros, C)
     if len(C.offsets) > 0:
@@ -125,7 +131,9 @@ def load_factors(weight: Weight, rows: tensor, spans: tensor, groups: tensor, C:
 
 
 @triton.jit
-def _factor(units: tl.tuple, groups: tensor, AT: constexpr, FIELD: tl.tuple, C: Coding) -> tensor:
+def _factor(
+    units: tl.tuple, groups: tensor, AT: constexpr, GAIN: constexpr, FIELD: tl.tuple, C: Coding
+) -> tensor:
     stored = units[AT].to(tl.int32)
     if len(FIELD) > 1:
         if len(FIELD) == 2:
@@ -134,13 +142,11 @@ def _factor(units: tl.tuple, groups: tensor, AT: constexpr, FIELD: tl.tuple, C: 
             block = (units[AT + 1].to(tl.int32) | units[AT + 2].to(tl.int32) << 16).to(
                 tl.float32, bitcast=True
             )
-        shift = _position(groups, FIELD[0], C) % C.unit
-        if C.dtype == "float8":  # Its bits are those of a float16 that is 256 times smaller.
-            stored = stored >> shift & 0xFF
-            small = (
-                (tl.where(stored == 0x7F, 0, stored) << 7 & 0x3F80).to(tl.int16).to(tl.float16, bitcast=True)
-            )
-            value = small.to(tl.float32) * (block * 256.0)
+        block, shift = block * GAIN, _position(groups, FIELD[0], C) % C.unit
+        if C.dtype == "float8":  # Its bits are those of a float32 that is 2 ** 120 times smaller.
+            if len(FIELD) == 2:  # Only GGUF's may be the code for NaN.
+                stored = tl.where(stored >> shift & 0xFF == 0x7F, 0, stored)
+            value = (stored << 20 - shift & 0x07F00000).to(tl.float32, bitcast=True) * 2.0**120 * block
         else:  # A byte in the mantissa of 2 ** 15 converts faster than by instruction. Nothing rounds.
             if FIELD[0].bits <= 4:  # A wider one has a byte to itself.
                 stored = stored >> shift % 8 & 0x0F0F
@@ -152,18 +158,18 @@ def _factor(units: tl.tuple, groups: tensor, AT: constexpr, FIELD: tl.tuple, C: 
         value = units[AT].to(tl.float16, bitcast=True).to(tl.float32)
     else:
         value = (stored << 32 - C.unit).to(tl.float32, bitcast=True)
-    return value
+    return value if len(FIELD) > 1 else value * GAIN
 
 
 @triton.jit
 def _exact_factors(units: tl.tuple, groups: tensor, C: Coding) -> tl.tuple:
     """In float32, for `scales * (level - zeros) - offsets`."""
-    scales = _factor(units, groups, 0, C.scales, C) * C.size
+    scales = _factor(units, groups, 0, C.size, C.scales, C)
     zeros, offsets = tl.zeros_like(scales), tl.zeros_like(scales)
     if len(C.zeros) > 0:
-        zeros = _factor(units, groups, len(C.scales), C.zeros, C) * (1.0 / C.size)
+        zeros = _factor(units, groups, len(C.scales), 1.0 / C.size, C.zeros, C)
     if len(C.offsets) > 0:
-        offsets = _factor(units, groups, len(C.scales) + len(C.zeros), C.offsets, C)
+        offsets = _factor(units, groups, len(C.scales) + len(C.zeros), 1.0, C.offsets, C)
     return scales, zeros, offsets
 
 
@@ -213,14 +219,12 @@ def values(
     chunks = 2 * PAIRS // C.group * tl.arange(0, COLUMNS // (2 * PAIRS))[None, :]
     groups, start = tl.arange(0, COLUMNS // C.group)[None, :], tl.zeros((1, 1), tl.int32)
     planes = load_codes(weight, rows[:, None], first + chunks, start, PAIRS, C)
-    units = load_factors(weight, rows[:, None], first + groups, first + groups, C)
+    units = load_factors(weight, rows[:, None], first + groups, first + groups, not DTYPE.is_fp32(), C)
     if DTYPE.is_fp32():
         narrow: constexpr = tl.bfloat16 if len(C.bfloat16) > 0 else tl.float16
         found = -0.0
         for part in tl.static_range(max(1, len(C.bfloat16))):
-            more = unpaired(levels(planes, start, start, PAIRS, C.zero, 1.0, narrow, part, C), narrow).to(
-                DTYPE
-            )
+            more = unpaired(levels(planes, start, PAIRS, C.zero, 1.0, narrow, part, C), narrow).to(DTYPE)
             found = more + found
         found = tl.reshape(found, count, COLUMNS // C.group, C.group)
         scales, zeros, offsets = _exact_factors(units, groups, C)
@@ -228,7 +232,7 @@ def values(
             found += C.shift
         found = (found - zeros[:, :, None]) * scales[:, :, None] - offsets[:, :, None]
     else:
-        found = levels(planes, start, start, PAIRS, C.centre, C.gain if DTYPE.is_fp16() else 1.0, DTYPE, 0, C)
+        found = levels(planes, start, PAIRS, C.centre, C.gain if DTYPE.is_fp16() else 1.0, DTYPE, 0, C)
         scales, offsets = factors(units, groups, C)
         found = tl.reshape(found, count, COLUMNS // C.group, C.group // 2)
         found = unpaired(_scaled(found, scales, offsets, DTYPE, C), DTYPE)
