@@ -168,6 +168,10 @@ class Adapter(Generic[ProgramT]):
         """Where each buffer goes when `q` is put on `device`."""
         return [device] * len(q.buffers)
 
+    def unsharded(self, x: Array, axis: int) -> Array:
+        """`x` with all of `axis` on each device, if the framework would not gather along it otherwise."""
+        return x
+
     def logical_device(self, q: "QuantizedArray") -> Any:
         """The inverse of `buffer_devices`."""
         return array_api_compat.device(q.buffers[0])

@@ -105,6 +105,12 @@ class JaxAdapter(Adapter[Call]):
             raise TypeError(f"a quantized array is sharded by a NamedSharding, not a {type(device).__name__}")
         return super().buffer_devices(q, device)
 
+    def unsharded(self, x: Array, axis: int) -> Array:
+        sharding = jax.typeof(x).sharding
+        spec = [*sharding.spec, *[None] * x.ndim][: x.ndim]
+        split, spec[axis] = spec[axis], None
+        return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*spec))) if split else x
+
     def logical_device(self, q: QuantizedArray) -> Any:
         device = super().logical_device(q)
         if not isinstance(device, NamedSharding):

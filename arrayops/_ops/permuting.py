@@ -6,12 +6,13 @@ Kernels see only the stored order. It is the dense side of an op that is rearran
 import numpy as np
 
 from arrayops._arrays import Array, Shape, known, namespace_of
+from arrayops._libraries import adapter_of
 from arrayops._quantized import QuantizedArray
 
 
 def in_order(x: Array, order: Array, axis: int, inner: int) -> Array:
     """`take` along `axis`, one of the last `inner`. The other axes of `order` broadcast with the rest."""
-    xp = namespace_of(x)
+    xp, x = namespace_of(x), adapter_of(x).unsharded(x, axis)
     if order.ndim == 1:
         return xp.take(x, order, axis=x.ndim + axis)
     lined: Shape = (*order.shape[:-1], *(order.shape[-1] if i == axis else 1 for i in range(-inner, 0)))

@@ -13,6 +13,7 @@ import arrayops as ao
 from arrayops_conformance.arrays import host, normal
 from arrayops_conformance.bounds import assert_close, assert_dense, assert_product, assert_same
 from arrayops_conformance.oracles import expected
+from arrayops_conformance.schemes import from_parts
 from arrayops_conformance.weights import weight
 
 SPLITS = {
@@ -61,6 +62,14 @@ def test_both_passes(rng, mesh, split):
     with jax.set_mesh(mesh):
         gradient = run_in_place(jax.grad(lambda *args: layer(*args).sum()), *operands)
     assert_product(gradient, 1.0 * (want > 0), values)
+
+
+@pytest.mark.parametrize("split", ["rows", "k"])
+def test_permuted_columns(rng, mesh, split):
+    (q, values), x = from_parts(np, rng, "zeros", (64, 256), permuted=True), normal(np, rng, (8, 256))
+    x, q = put(mesh, x, SPLITS[split][0]), put(mesh, q, SPLITS[split][1])
+    assert_product(run_in_place(lambda x, q: x @ q.mT, x, q), host(x), values.mT)
+    assert_close(q, values, 2e-7)
 
 
 def test_a_transposed_stack_with_an_index(rng, mesh):

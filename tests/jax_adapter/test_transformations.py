@@ -10,6 +10,7 @@ import pytest
 import arrayops as ao
 from arrayops_conformance.arrays import host, normal
 from arrayops_conformance.bounds import assert_close, assert_dense, assert_product, assert_same
+from arrayops_conformance.schemes import from_parts
 from arrayops_conformance.weights import weight
 
 KEEP = np.array([[True] * 5, [True, False] * 2 + [True], [False] * 4 + [True]])
@@ -208,3 +209,15 @@ def test_the_portable_lowering_holds_the_bounds(rng, monkeypatch):
     assert_product(x @ q.mT, host(x), values.mT)
     assert_product(x[:, :300] @ q, host(x)[:, :300], values)
     jax.clear_caches()
+
+
+def test_a_stack_of_layers_that_each_permute_their_columns(rng):
+    (q, values), x = from_parts(jnp, rng, "zeros", (3, 40, 40), permuted=True), normal(jnp, rng, (2, 40))
+
+    def layers(x, w):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w.mT), None), x, w)[0]
+
+    dense = jnp.float32(values)
+    assert_close(jax.jit(jax.grad(loss(layers)))(x, q), host(jax.grad(loss(layers))(x, dense)), 2e-5)
+    assert_product(jax.vmap(lambda w: x @ w.mT)(q), host(x), values.mT)
+    assert_product(jax.jit(lambda x: x @ ao.to_device(q, xp=np).mT)(x), host(x), values.mT)

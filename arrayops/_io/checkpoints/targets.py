@@ -8,6 +8,8 @@ from arrayops._io.checkpoints.settings import Settings
 
 _PATTERN = "re:"
 _REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")  # Matching one can take exponential time.
+_CHOICE = re.compile(r"(?<!\\)[*+?{(]")  # Each multiplies the ways in which a name may match.
+_MOST_CHOICES = 8
 
 
 class Targets:
@@ -48,6 +50,8 @@ class Targets:
 def _compiled(target: str, group: Settings) -> re.Pattern[str]:
     if _REPEATED_GROUP.search(target):
         raise group.unsupported("targets", "patterns that repeat no parenthesized group")
+    if len(_CHOICE.findall(target.replace("(?", "("))) > _MOST_CHOICES:
+        raise group.unsupported("targets", f"patterns with at most {_MOST_CHOICES} repeats and groups")
     try:
         with warnings.catch_warnings(action="ignore"):
             return re.compile(target.removeprefix(_PATTERN))
