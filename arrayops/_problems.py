@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from arrayops._adapters import Array, Call, Shape, first_kernel
 from arrayops._arrays import dtype_name, is_number, is_scalar, itemsize
 from arrayops._formats.layout import Layout
+from arrayops._formats.scheme import Scheme
 from arrayops._formulas import Activation, Formula
 from arrayops._libraries import adapter_of, namespace_of
 
@@ -168,6 +169,26 @@ class Decode:
     @property
     def inputs(self) -> tuple[View | None, ...]:
         return *self.weight, self.rows
+
+
+@dataclass(frozen=True)
+class Encode:
+    """Fields of `scheme` that make `sum(importance[*b, k] * (value[*b, n, k] - x[*b, n, k]) ** 2)` small.
+
+    Attributes:
+        x: `(*batch, N, K)`, finite and within what the scheme holds.
+        importance: float32 `(*batch, K)`, from 0 to 1.
+        outputs: The buffers of the scheme's unpacked layout.
+    """
+
+    scheme: Scheme
+    x: View
+    importance: View
+    outputs: tuple[View, ...]
+
+    @property
+    def inputs(self) -> tuple[View | None, ...]:
+        return self.x, self.importance
 
 
 @dataclass(frozen=True)

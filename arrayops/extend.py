@@ -10,7 +10,7 @@ from arrayops._importing import after_import
 from arrayops._ops.decoding import rows_of, values_of
 from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1
-from arrayops._problems import Decode, Fused, Lookup, Matmul, Problem, Repack, View
+from arrayops._problems import Decode, Encode, Fused, Lookup, Matmul, Problem, Repack, View
 from arrayops._quantized import QuantizedArray
 from arrayops._threads import MAX_THREADS, get_num_threads
 from arrayops._trees import Static, flatten, unflatten
@@ -29,6 +29,7 @@ __all__ = [
     "Call",
     "Decode",
     "Dispatcher",
+    "Encode",
     "Formula",
     "Fused",
     "Kernel",

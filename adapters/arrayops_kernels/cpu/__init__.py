@@ -3,7 +3,7 @@
 from typing import Any
 
 from arrayops.extend import Kernel
-from arrayops_kernels.cpu import decode, fused, lookup, matmul, repack
+from arrayops_kernels.cpu import decode, encode, fused, lookup, matmul, repack
 from arrayops_kernels.cpu.program import Program
 
 KERNELS: list[Kernel[Any, Program]] = [
@@ -11,6 +11,7 @@ KERNELS: list[Kernel[Any, Program]] = [
     fused.KERNEL,
     lookup.KERNEL,
     decode.KERNEL,
+    encode.KERNEL,
     repack.KERNEL,
 ]
 
