@@ -177,13 +177,13 @@ class Encode:
 
     Attributes:
         x: `(*batch, N, K)`, finite and within what the scheme holds.
-        importance: float32 `(*batch, K)`, from 0 to 1.
-        outputs: The buffers of the scheme's unpacked layout.
+        importance: float32 `(*batch, K)`, from 0 to 1. Without it, the kernel may favour large values.
+        outputs: Each field of whole groups and blocks, as uint8 `(*batch, N, elements, bytes)`.
     """
 
     scheme: Scheme
     x: View
-    importance: View
+    importance: View | None
     outputs: tuple[View, ...]
 
     @property

@@ -103,6 +103,7 @@ _define(
     _codes(16, 256, width=2, run=32),
     _half("block_scales", 80),
     _half("block_offsets", 82),
+    encoder=rounding.BY_SEARCH,
 )
 _define(
     "q3_k",
@@ -113,6 +114,7 @@ _define(
     Bits("scales", at=96, width=4, count=16, run=8),
     Bits("scales", at=104, width=2, count=16, run=4, low=4),
     _half("block_scales", 108),
+    encoder=rounding.BY_SEARCH,
 )
 _define(
     "q4_k",
@@ -122,6 +124,7 @@ _define(
     _half("block_offsets", 2),
     *_six_bit_scales(4),
     _codes(16, 256, width=4, run=32),
+    encoder=rounding.BY_SEARCH,
 )
 _define(
     "q5_k",
@@ -132,6 +135,7 @@ _define(
     *_six_bit_scales(4),
     _codes(16, 256, width=1, run=32, low=4),
     _codes(48, 256, width=4, run=32),
+    encoder=rounding.BY_SEARCH,
 )
 _define(
     "q6_k",
@@ -141,8 +145,9 @@ _define(
     _codes(128, 256, width=2, run=32, low=4),
     Bits("scales", at=192, width=8, count=16, flip=0x80),
     _half("block_scales", 208),
+    encoder=rounding.BY_SEARCH,
 )
-_define("iq4_nl", Scheme(4, 32, NON_LINEAR), 18, _half("scales", 0), _codes(2, 32, width=4, run=16))
+_define("iq4_nl", Scheme(4, 32, NON_LINEAR), 18, _half("scales", 0), _codes(2, 32, width=4, run=16), encoder=rounding.BY_SEARCH)
 _define(
     "iq4_xs",
     Scheme(4, 32, NON_LINEAR, scale_dtype="int6", block=256),
@@ -151,6 +156,7 @@ _define(
     Bits("scales", at=2, width=2, count=8, low=4),
     Bits("scales", at=4, width=4, count=8),
     _codes(8, 256, width=4, run=16),
+    encoder=rounding.BY_SEARCH,
 )
 _define(
     "mxfp4",

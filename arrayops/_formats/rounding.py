@@ -1,7 +1,7 @@
 """Encoders that take a group's scale from its extremes and round. GGUF's give that format's own bytes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,11 +20,12 @@ class Encoder:
     """
     Attributes:
         encode: From finite float32 groups `(..., group)` to each field's stored integers. Where a scale
-            serves a whole matrix, it also gets the matrix's lowest and highest values.
+            serves a whole matrix, it also gets the matrix's lowest and highest values. None if only the
+            search will do.
         limits: The lowest and the highest value that a group can hold, given its minimum.
     """
 
-    encode: Callable[..., dict[str, Array]]
+    encode: Callable[..., dict[str, Array]] | None
     limits: Callable[[Array, Scheme], tuple[float, float | Array]]
 
 
@@ -178,6 +179,12 @@ def _extreme_limits(_: Array, scheme: Scheme) -> tuple[float, float]:
     return _within(min(limit, _WIDE_MAX))
 
 
+def _search_limits(minimum: Array, scheme: Scheme) -> tuple[float, float]:
+    """Under a block, a scale is a multiple of a float16."""
+    multiple = float(scheme.fields["scales"].values.max()) if scheme.block else 1
+    return _within(multiple * _extreme_limits(minimum, replace(scheme, scale_dtype="float16", block=None))[1])
+
+
 def _within(limit: float) -> tuple[float, float]:
     return -limit, limit
 
@@ -195,3 +202,4 @@ BY_RANGE = Encoder(_by_range, _range_limits)
 BY_MAGNITUDE = Encoder(_by_magnitude, lambda _, scheme: _within(_FLOAT16_MAX * scheme.levels[-1]))
 BY_EXTREMES = Encoder(_by_extremes, _extreme_limits)
 BY_EXPONENT = Encoder(_by_exponent, lambda *_: _within(float(np.finfo(np.float32).max)))
+BY_SEARCH = Encoder(None, _search_limits)

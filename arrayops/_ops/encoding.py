@@ -22,10 +22,10 @@ from arrayops._arrays import (
 )
 from arrayops._dispatch import Call, portable
 from arrayops._formats import FORMATS, Format, Scheme, find_format
-from arrayops._formats.format import label
+from arrayops._formats.format import Label, label
 from arrayops._formats.layout import unpacked
 from arrayops._formats.rounding import Encoder
-from arrayops._ops import reductions
+from arrayops._ops import reductions, searching
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.parts import assemble
 from arrayops._quantized import QuantizedArray, on_its_device
@@ -33,15 +33,23 @@ from arrayops._quantized import QuantizedArray, on_its_device
 _ENCODED_AT_ONCE = 1 << 17  # Elements. An encoder's temporaries then stay in cache.
 
 
-def quantize(x: Array, /, format: str | Scheme, *, axis: int = -1) -> QuantizedArray:
+def quantize(x: Array, /, format: str | Scheme, *, axis: int = -1, importance: Array | None = None) -> QuantizedArray:
     """Encode a matrix or a batch of them, with groups along `axis`, which is one of the last two.
 
     A weight of shape (out, in) takes the default axis and is used as `x @ q.mT`; one of shape (in, out)
     takes `axis=-2` and is used as `x @ q`. An axis of any length is padded in memory.
 
+    The k-quants, iq4_nl and iq4_xs search for the scales with the least error, and so do other formats
+    when they get `importance`. The search runs on the host, and its result returns to `x`'s device.
+
+    Args:
+        importance: What a squared error costs at each place along `axis`, such as the mean square of the
+            activations that meet it. Its shape is `(K,)`, or broadcasts to `(*batch, K)`.
+
     Raises:
         ValueError: For a value that is not finite or is too large for the format's scales. Where
             the values are traced, its block becomes NaN instead.
+        TypeError: For a search of traced values.
     """
     chosen, x = find_format(format), dequantize(x)
     float_name(x.dtype, namespace_of(x), "x")
@@ -53,18 +61,40 @@ def quantize(x: Array, /, format: str | Scheme, *, axis: int = -1) -> QuantizedA
     if normalize_axis(axis, x.ndim) < x.ndim - 2:
         raise ValueError(f"axis must be one of the last two of shape {tuple(x.shape)}, not {axis}")
     transposed = axis % x.ndim == x.ndim - 2
+    if importance is not None or chosen.encoder.encode is None:
+        return _searched(x, format, transposed, importance)
     result: tuple[QuantizedArray, Array] = _dispatch.run(_plan_quantize, (format, transposed), x)
     q, within = result
     if known(within, wait=True) is not None and not within:
-        raise _out_of_range(x, chosen, transposed)
+        _check_each(x, chosen, transposed)
     return q
+
+
+def _label(asked: str | Scheme) -> Label:
+    format = find_format(asked)
+    return label(format.name, asked if isinstance(asked, Scheme) else format.scheme)
+
+
+def _searched(x: Array, asked: str | Scheme, transposed: bool, importance: Array | None) -> QuantizedArray:
+    format = find_format(asked)
+    if reason := searching.refusal(format.scheme):
+        raise ValueError(f"{format.name} cannot use importance: {reason}")
+    host = searching.visible(x, "x")
+    stored = host.mT if transposed else host
+    weights = None if importance is None else searching.checked_importance(importance, stored.shape)
+    if host.size:
+        extremes = np.array([reductions.min(host), reductions.max(host)], np.float64)
+        assert format.encoder
+        if not _plainly_within(extremes, format.encoder, format.scheme):
+            _check_each(host, format, transposed)
+    q = searching.search(stored, weights, format.scheme, _label(asked))
+    return searching.beside(q.mT if transposed else q, x)
 
 
 def _plan_quantize(asked: str | Scheme, transposed: bool, x: Array) -> Call:
     """The call also says whether all values were within the format's limits."""
     xp, format = namespace_of(x), find_format(asked)
     scheme, dtype = format.scheme, dtype_name(x.dtype, xp)
-    shown = label(format.name, asked if isinstance(asked, Scheme) else scheme)
 
     def definition(x: Array) -> tuple[QuantizedArray, Array]:
         stored = xp.matrix_transpose(x) if transposed else x
@@ -75,7 +105,7 @@ def _plan_quantize(asked: str | Scheme, transposed: bool, x: Array) -> Call:
         runs = [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
         *parts, within = zip(*(_encode(format, *(a[run, ...] for a in columns)) for run in runs), strict=True)
         codes, *factors = (xp.reshape(xp.concat(part), (*leading, *part[0].shape[1:])) for part in parts)
-        q = assemble(unpacked(scheme.stored(k)), shown, k, codes, factors, dtype)
+        q = assemble(unpacked(scheme.stored(k)), _label(asked), k, codes, factors, dtype)
         return q.mT if transposed else q, functools.reduce(operator.and_, within)
 
     return portable(definition, x)
@@ -104,6 +134,7 @@ def _encode(format: Format, rows: Array, *matrix: Array) -> list[Array]:
     """What `assemble` takes, and whether all groups fit. Any other gets every bit set."""
     xp, scheme, groups, bad = namespace_of(rows), format.scheme, _groups(rows, format.scheme), None
     assert format.encoder
+    assert format.encoder.encode
     judged = xp.concat(matrix, axis=-1) if matrix else groups
     if not _plainly_within(judged, format.encoder, scheme):
         bad = xp.any(_outside(judged, format)[0], axis=-1, keepdims=True)
@@ -141,16 +172,19 @@ def _outside(groups: Array, format: Format) -> tuple[Array, float, Array]:
 
 @on_its_device
 @np.errstate(all="ignore")
-def _out_of_range(x: Array, format: Format, transposed: bool) -> ValueError:
+def _check_each(x: Array, format: Format, transposed: bool) -> None:
+    """Raise ValueError for the first value that the format cannot hold."""
     xp = namespace_of(x)
     groups = _groups(xp.matrix_transpose(x) if transposed else x, format.scheme)
     outside, low, high = _outside(groups, format)
+    if not xp.any(outside):
+        return
     first = int(xp.argmax(xp.astype(outside, xp.uint8)))
     *batch, n, group, column = (int(i) for i in np.unravel_index(first, groups.shape))
     limit = high if is_number(high) else float(high[(*batch, n, group, 0)])
     column += group * groups.shape[-1]
     position = (*batch, column, n) if transposed else (*batch, n, column)
-    return ValueError(
+    raise ValueError(
         f"cannot quantize {float(x[position]):g} at {position}: "
         f"{format.name} holds finite values from {low:g} to {limit:g} there"
     )

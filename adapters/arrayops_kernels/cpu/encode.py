@@ -28,6 +28,7 @@ class _Plan(NamedTuple):
     search: Word
     row_stride: Word
     stride: Word
+    weighted: Word
     importance_stride: Word
 
 
@@ -37,7 +38,10 @@ def _gather(dtype: str, plan_address: Value, x: Value, importance: Value, rows: 
     for column in loop(0, columns):
         values = Run(dtype, x + column * plan.stride, plan.row_stride, rows).load(0, real.lanes)
         store(values, out, 2 * column * real.size)
-        store(real(load(F32, importance, column * plan.importance_stride)), out, (2 * column + 1) * real.size)
+        store(real(1), out, (2 * column + 1) * real.size)
+        with when(plan.weighted != 0):
+            weight = load(F32, importance, column * plan.importance_stride)
+            store(real(weight), out, (2 * column + 1) * real.size)
 
 
 def _scatter(source: Value, count: int, size: int, out: Value, row_stride: Value, rows: Value) -> None:
@@ -65,7 +69,7 @@ def _task(scheme: Scheme, job: Value, task: Value, workspace: Value) -> None:
             with when(columns < span):
                 for i in loop(0, vectors):
                     store(words(0), results, i * words.size)
-            call(plan.search, workspace, columns, results)
+            call(plan.search, workspace, columns, plan.weighted, results)
             for i, field in enumerate(scheme.fields.values()):
                 count, size = span // field.columns, ceil_div(field.bits, 8)
                 out = word(grid.buffers, 2 + i) + (row * spans + index) * (count * size)
@@ -73,17 +77,18 @@ def _task(scheme: Scheme, job: Value, task: Value, workspace: Value) -> None:
 
 
 def _build(problem: Encode) -> Program:
-    x, importance, scheme, tables, lanes = problem.x, problem.importance, problem.scheme, Tables(), target().lanes
+    x, scheme, tables, lanes = problem.x, problem.scheme, Tables(), target().lanes
     *batch, n, k = x.shape
     tiles = ceil_div(n, lanes)
+    *to_matrix, to_column = problem.importance.strides if problem.importance else (0,) * (len(batch) + 1)
     axes = axes_of(
         (*batch, tiles),
         (*x.strides[:-2], lanes * x.strides[-2]),
-        (*importance.strides[:-1], 0),
+        (*to_matrix, 0),
         (*(n * prod(batch[i + 1 :]) for i in range(len(batch))), lanes),
     )
     gather, search = compiled(_gather, x.dtype), compiled(search_span, scheme)
-    plan = _Plan(axes_table(tables, axes), n, k, tiles, gather, search, *x.strides[-2:], importance.strides[-1])
+    plan = _Plan(axes_table(tables, axes), n, k, tiles, gather, search, *x.strides[-2:], bool(problem.importance), to_column)
     workspace = 4 * lanes * (2 * span_of(scheme) + places(scheme)[1])
     threads = threads_for(_COST * prod(x.shape))
     return grid_program(tables, compiled(_task, scheme), plan, prod(batch) * tiles, *threads, workspace)

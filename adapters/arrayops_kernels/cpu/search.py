@@ -4,7 +4,6 @@ With two levels of scales, each group is first fitted as if its scale and offset
 factors are those whose multiples come closest to these. Each group then searches the multiples nearby.
 """
 
-import os
 from collections.abc import Iterator
 from math import inf
 
@@ -31,7 +30,9 @@ from arrayops_kernels.cpu.staging import (
 )
 from arrayops_kernels.cpu.sweeps import Search
 
-_EMPHASIS = float(os.environ.get("EMPH", 0))
+# With no importances, a value weighs `1 + emphasis * value ** 2 / mean square`. On SmolLM2 this lowers the KL
+# divergence for 1 to 4% more squared error. With fewer bits, or with importances, it raises both.
+_EMPHASIS, _TABLE_EMPHASIS, _EMPHASIZED_BITS = 0.3, 0.75, 4
 _LEAST_IN_GROUP = 2.0**-22  # Of the heaviest column's importance: about what float32 sums still register.
 _LEAST = 2.0**-40  # Importance, where the largest is 1. Products of two stay normal.
 _FACTORS = 16  # Tried for a block. More gain under 0.2% of the error.
@@ -51,12 +52,12 @@ def places(scheme: Scheme) -> tuple[dict[str, int], int]:
     return firsts, count
 
 
-def search_span(scheme: Scheme, address: Value, columns: Value, results: Value) -> None:
+def search_span(scheme: Scheme, address: Value, columns: Value, weighted: Value, results: Value) -> None:
     """Write the stored integers of all groups that have some of the `columns`, as vectors of words.
 
     `address` has a vector of values and one of importances for each column, and they are overwritten.
     """
-    span = _Span(scheme, address, columns, results)
+    span = _Span(scheme, address, columns, weighted, results)
     if scheme.block:
         _two_levels(span)
     else:
@@ -80,7 +81,7 @@ class _Vectors:
 class _Span:
     """Values are divided by a power of two near their peak, so that no sum of squares leaves float32."""
 
-    def __init__(self, scheme: Scheme, address: Value, columns: Value, results: Value) -> None:
+    def __init__(self, scheme: Scheme, address: Value, columns: Value, weighted: Value, results: Value) -> None:
         self.scheme, self.levels, self.real = scheme, Levels(scheme), F32 * target().lanes
         self.count, self._address, self._results = ceil_div(columns, scheme.group), address, results
         peak = Variable(self.real(0))
@@ -88,8 +89,10 @@ class _Span:
             peak.value = maximum(abs(load(self.real, at)), peak.value)
         size = clip(peak.value, 2.0**-126 * max(scheme.unit, 1), 2.0**126 * min(scheme.unit, 1))
         self._unit = (size.view(U32) & 0x7F800000).view(F32)
+        usual = (_TABLE_EMPHASIS if scheme.table else _EMPHASIS) * (scheme.bits >= _EMPHASIZED_BITS)
+        emphasis = select(weighted != 0, F32(0), usual)
         for first in loop(0, columns, scheme.group):
-            self._prepare(first, minimum(first + scheme.group, columns))
+            self._prepare(first, minimum(first + scheme.group, columns), emphasis)
 
     def groups(self) -> Iterator[tuple[Value, Group]]:
         size = self.scheme.group
@@ -118,7 +121,7 @@ class _Span:
         pair = 2 * self.real.size
         return loop(self._address + first * pair, self._address + stop * pair, pair)
 
-    def _prepare(self, first: Value, stop: Value) -> None:
+    def _prepare(self, first: Value, stop: Value, emphasis: Value) -> None:
         """Scale a group's values and weigh them. Its padding repeats the last value, and weighs nothing."""
         real, inverse = self.real, 1.0 / self._unit
         heaviest, energy = Variable(real(0)), Variable(real(0))
@@ -128,7 +131,7 @@ class _Span:
             heaviest.value = maximum(load(real, at, real.size), heaviest.value)
             energy.value = fma(x, x, energy.value)
         least = maximum(heaviest.value * _LEAST_IN_GROUP, _LEAST)
-        emphasis = reciprocal(energy.value) * ((stop - first).astype(F32) * _EMPHASIS)
+        emphasis = reciprocal(energy.value) * ((stop - first).astype(F32) * emphasis)
         for at in self._columns(first, stop):
             x, importance = load(real, at), maximum(load(real, at, real.size), least)
             store(importance * fma(x * x, emphasis, 1.0), at, real.size)
