@@ -21,6 +21,24 @@ _LLAMA_CPP_MATRICES = re.compile(
     r"))\.weight"
 )
 
+# For rows that are not whole blocks of 256: the smallest format of 32 columns whose error is no larger.
+# That of q5_1 is so only when it is searched for.
+_NARROWER = {
+    "q2_k": "iq4_nl",
+    "q3_k": "iq4_nl",
+    "iq4_xs": "iq4_nl",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+}
+
+
+class Choice(NamedTuple):
+    """A format or `KEEP`, and the reason if that is not what was asked for."""
+
+    format: str
+    reason: str | None = None
+
 
 class Policy(NamedTuple):
     """`rules` are patterns of names with their formats, and the last that matches wins."""
@@ -30,18 +48,21 @@ class Policy(NamedTuple):
     whole_blocks: bool
     for_llama_cpp: bool
 
-    def choose(self, tensor: Stored) -> tuple[str, str | None]:
-        """A format or `KEEP`, and the reason if that is not what was asked for."""
+    def choose(self, tensor: Stored) -> Choice:
         named = [format for pattern, format in self.rules if fnmatchcase(tensor.name, pattern)]
         format, form = named[-1] if named else self.format, tensor.form
         is_vector = len(form.shape) < 2 or math.prod(form.shape[:-1]) < 2
         if format in (KEEP, form.type) or (is_vector and not named):
-            return KEEP, None
+            return Choice(KEEP)
         if is_vector:
-            reason: str | None = "it is a vector"
-        else:
-            reason = self._obstacle(form, format) or (None if named else self._objection(tensor, format))
-        return (KEEP, reason) if reason else (format, None)
+            return Choice(KEEP, "it is a vector")
+        if reason := self._obstacle(form, format):
+            format = _NARROWER.get(format, format)
+            if still := self._obstacle(form, format):
+                return Choice(KEEP, still)
+        if objection := None if named else self._objection(tensor, format):
+            return Choice(KEEP, objection)
+        return Choice(KEEP if format == form.type else format, reason)
 
     def _obstacle(self, form: Form, format: str) -> str | None:
         span = FORMATS[format].scheme.stored(form.shape[-1]).span

@@ -147,7 +147,14 @@ _define(
     _half("block_scales", 208),
     encoder=rounding.BY_SEARCH,
 )
-_define("iq4_nl", Scheme(4, 32, NON_LINEAR), 18, _half("scales", 0), _codes(2, 32, width=4, run=16), encoder=rounding.BY_SEARCH)
+_define(
+    "iq4_nl",
+    Scheme(4, 32, NON_LINEAR),
+    18,
+    _half("scales", 0),
+    _codes(2, 32, width=4, run=16),
+    encoder=rounding.BY_SEARCH,
+)
 _define(
     "iq4_xs",
     Scheme(4, 32, NON_LINEAR, scale_dtype="int6", block=256),

@@ -33,7 +33,9 @@ from arrayops._quantized import QuantizedArray, on_its_device
 _ENCODED_AT_ONCE = 1 << 17  # Elements. An encoder's temporaries then stay in cache.
 
 
-def quantize(x: Array, /, format: str | Scheme, *, axis: int = -1, importance: Array | None = None) -> QuantizedArray:
+def quantize(
+    x: Array, /, format: str | Scheme, *, axis: int = -1, importance: Array | None = None
+) -> QuantizedArray:
     """Encode a matrix or a batch of them, with groups along `axis`, which is one of the last two.
 
     A weight of shape (out, in) takes the default axis and is used as `x @ q.mT`; one of shape (in, out)

@@ -17,7 +17,7 @@ from arrayops._problems import Encode, View, find_kernel, view_of
 from arrayops._quantized import QuantizedArray
 
 _LONGEST_TABLE = 16  # Entries. Each trial compares each value with them.
-_UNUSED = 2.0**-8  # What importance 0 counts for, beside the least of the others: such weights stay close.
+_UNUSED = 2.0**-12  # What importance 0 counts for, beside the least of the others: such weights stay close.
 
 
 def refusal(scheme: Scheme) -> str | None:
@@ -66,10 +66,12 @@ def checked_importance(importance: Array, shape: Shape) -> np.ndarray:
 
 def search(x: np.ndarray, importance: np.ndarray | None, scheme: Scheme, shown: Label) -> QuantizedArray:
     """Groups run along the rows of `x`, whose values the scheme can hold."""
-    (*rows, k), dtype = x.shape, dtype_name(x.dtype, np)
+    k, dtype = x.shape[-1], dtype_name(x.dtype, np)
     fields, source = _dispatch.run(_plan_search, (scheme,), x, importance), unpacked(scheme.stored(k))
     if scheme.block:
-        return from_layout(list(map(np.reshape, fields, source.shapes(x.shape))), source, shown, x.shape[-2:], dtype)
+        return from_layout(
+            list(map(np.reshape, fields, source.shapes(x.shape))), source, shown, x.shape[-2:], dtype
+        )
     return assemble(source, shown, k, fields[0][..., 0], fields[1:], dtype)
 
 
@@ -86,7 +88,7 @@ def _plan_search(scheme: Scheme, x: np.ndarray, importance: np.ndarray | None) -
 
 
 def beside(q: QuantizedArray, x: Array) -> QuantizedArray:
-    """`q`, from the host, in the framework and on the device of `x`. It goes where it is needed if `x` has several."""
+    """`q`, from the host, in the framework of `x`, and on its device unless it is spread over several."""
     if isinstance(x, np.ndarray):
         return q
     place = adapter_of(x).place(x)

@@ -13,8 +13,8 @@ from benchmarks.quality import ROOT
 from llama import Layer, Linear, Llama, Weights
 
 CONTEXT = 512  # Tokens in a passage. Each is read on its own.
+TOPICS = ("objects", "execmodel", "types", "formatstrings", "import", "comparisons", "debugger", "typesseq")
 
-_TOPICS = ("objects", "execmodel", "types", "formatstrings", "import", "comparisons", "debugger", "typesseq")
 _CALIBRATION_PASSAGES = 4
 
 
@@ -44,7 +44,7 @@ class _Listening(Llama):
 class Model:
     """
     Attributes:
-        matrices: Those of attention and feed-forward. Projections of one input are stacked, as the decoder has them.
+        matrices: Those of attention and feed-forward. The decoder stacks projections of one input.
     """
 
     def __init__(self, name: str) -> None:
@@ -65,9 +65,7 @@ class Model:
 
     def passages(self, count: int) -> list[list[int]]:
         """The starts of pages of Python's reference manual, which comes with the interpreter."""
-        if not 0 < count <= len(_TOPICS):
-            raise ValueError(f"there are 1 to {len(_TOPICS)} passages, not {count}")
-        return [self._tokenizer.encode(topics[name], chat=False)[:CONTEXT] for name in _TOPICS[:count]]
+        return [self._tokenizer.encode(topics[name], chat=False)[:CONTEXT] for name in TOPICS[:count]]
 
     def predictions(self, passages: Sequence[list[int]], values: Sequence[Any] = ()) -> Iterator[np.ndarray]:
         """For each passage, the log probabilities after each token. `values` stand in for the matrices."""
@@ -75,7 +73,9 @@ class Model:
         weights = self._replaced(lambda _: next(remaining).mT) if values else llama.weights
         for tokens in passages:
             pasts = llama.empty_cache(len(tokens)).layers
-            yield ao.log_softmax(llama.forward(weights, pasts, np.asarray(tokens), 0, len(tokens), slice(None))[0])
+            yield ao.log_softmax(
+                llama.forward(weights, pasts, np.asarray(tokens), 0, len(tokens), slice(None))[0]
+            )
 
     def _replaced(self, change: Callable[[Any], Any]) -> Weights:
         def linear(old: Linear) -> Linear:

@@ -14,7 +14,20 @@ from arrayops_kernels.cpu.grid import Grid, grid_program, items, threads_for
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.program import Program, Tables, word
 from arrayops_kernels.cpu.search import places, search_span, span_of
-from arrayops_kernels.cpu.staging import F32, I32, Value, Word, call, ceil_div, load, loop, minimum, read, store, when
+from arrayops_kernels.cpu.staging import (
+    F32,
+    I32,
+    Value,
+    Word,
+    call,
+    ceil_div,
+    load,
+    loop,
+    minimum,
+    read,
+    store,
+    when,
+)
 
 _COST = 256  # Of a weight, in vector operations.
 
@@ -32,7 +45,9 @@ class _Plan(NamedTuple):
     importance_stride: Word
 
 
-def _gather(dtype: str, plan_address: Value, x: Value, importance: Value, rows: Value, columns: Value, out: Value) -> None:
+def _gather(
+    dtype: str, plan_address: Value, x: Value, importance: Value, rows: Value, columns: Value, out: Value
+) -> None:
     """For each column, a vector of values and one of importances. Rows past the end are 0."""
     plan, real = read(_Plan, plan_address), F32 * target().lanes
     for column in loop(0, columns):
@@ -67,13 +82,15 @@ def _task(scheme: Scheme, job: Value, task: Value, workspace: Value) -> None:
             importance = word(grid.buffers, 1) + to_importance + left * plan.importance_stride
             call(plan.gather, grid.launch.plan, x, importance, rows, columns, workspace)
             with when(columns < span):
-                for i in loop(0, vectors):
-                    store(words(0), results, i * words.size)
+                for at in loop(0, vectors * words.size, words.size):
+                    store(words(0), results, at)
             call(plan.search, workspace, columns, plan.weighted, results)
             for i, field in enumerate(scheme.fields.values()):
                 count, size = span // field.columns, ceil_div(field.bits, 8)
                 out = word(grid.buffers, 2 + i) + (row * spans + index) * (count * size)
-                _scatter(results + firsts[field.name] * words.size, count, size, out, spans * (count * size), rows)
+                _scatter(
+                    results + firsts[field.name] * words.size, count, size, out, spans * (count * size), rows
+                )
 
 
 def _build(problem: Encode) -> Program:
@@ -88,7 +105,18 @@ def _build(problem: Encode) -> Program:
         (*(n * prod(batch[i + 1 :]) for i in range(len(batch))), lanes),
     )
     gather, search = compiled(_gather, x.dtype), compiled(search_span, scheme)
-    plan = _Plan(axes_table(tables, axes), n, k, tiles, gather, search, *x.strides[-2:], bool(problem.importance), to_column)
+    plan = _Plan(
+        axes_table(tables, axes),
+        n,
+        k,
+        tiles,
+        gather,
+        search,
+        x.strides[-2],
+        x.strides[-1],
+        bool(problem.importance),
+        to_column,
+    )
     workspace = 4 * lanes * (2 * span_of(scheme) + places(scheme)[1])
     threads = threads_for(_COST * prod(x.shape))
     return grid_program(tables, compiled(_task, scheme), plan, prod(batch) * tiles, *threads, workspace)

@@ -1,7 +1,7 @@
 """A line through one group's values. Each lane has a group of its own.
 
-A trial rounds the values to the levels of a line, and sums moments of what is left. For those codes the moments
-give the error of every other line, so the best line that can be stored follows with no second pass.
+A trial rounds the values to the levels of a line, and sums moments of what is left. For those codes, the
+moments give the error of every other line, so the best one that can be stored follows with no second pass.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,9 @@ from arrayops_kernels.cpu.scales import Storable, reciprocal
 from arrayops_kernels.cpu.staging import F32, Value, Variable, fma, load, loop, maximum, minimum
 
 _UNROLL = 4  # Columns in a step of a loop, which hide its overhead.
-_REACH = 4.0  # Times its size by which a refit may move a scale. More is an accident of few important columns.
+_REACH = (
+    4.0  # Times its size by which a refit may move a scale. More is an accident of few important columns.
+)
 
 
 class Line(NamedTuple):
@@ -104,5 +106,3 @@ class Trial:
         total = self.l + self.pivot * self.weight
         slope = self.rl + self.pivot * self.r + (moved - offset) * total
         return Line(tilted(slope, self.ll + self.pivot * (self.l + total)), moved)
-
-

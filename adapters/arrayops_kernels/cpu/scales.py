@@ -1,7 +1,9 @@
 """The values that a scale or an offset can take, in the units in which a span is searched."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 
@@ -9,6 +11,7 @@ from arrayops_kernels.cpu.elements import narrow, widen
 from arrayops_kernels.cpu.levels import clip, nearest_integer
 from arrayops_kernels.cpu.staging import I32, Value, maximum, select
 
+_FINFO: Callable[[str], Any] = ml_dtypes.finfo
 _NEGLIGIBLE = 2.0**-100  # Beside a span's peak, which is about 1.
 
 
@@ -44,7 +47,7 @@ class Floats(Storable):
         return widen(self._narrow(x), self.dtype) * (1.0 / self.unit)
 
     def step(self, x: Value) -> Value:
-        info = ml_dtypes.finfo(self.dtype)
+        info = _FINFO(self.dtype)
         return maximum(abs(x), float(info.smallest_normal) / self.unit) * float(info.eps)
 
     def stored(self, x: Value) -> Value:
@@ -53,7 +56,7 @@ class Floats(Storable):
         return bits.view(I32) if bits.type.kind == "f" else bits.astype(I32)
 
     def _narrow(self, x: Value) -> Value:
-        limit = float(ml_dtypes.finfo(self.dtype).max)
+        limit = float(_FINFO(self.dtype).max)
         return narrow(clip(x * self.unit, -limit, limit), self.dtype)
 
 

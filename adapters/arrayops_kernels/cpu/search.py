@@ -1,7 +1,7 @@
-"""The search for the fields of one span of any scheme. Each lane has a row of its own, so no sum crosses lanes.
+"""The search for the fields of a span. Each lane has a row of its own, so no sum crosses lanes.
 
-With two levels of scales, each group is first fitted as if its scale and offset could be anything. The block's
-factors are those whose multiples come closest to these. Each group then searches the multiples nearby.
+With two levels of scales, each group is first fitted as if its scale and offset could be anything. The
+block's factors are those whose multiples come closest to these. Each group then tries the multiples nearby.
 """
 
 from collections.abc import Iterator
@@ -35,6 +35,7 @@ from arrayops_kernels.cpu.sweeps import Search
 _EMPHASIS, _TABLE_EMPHASIS, _EMPHASIZED_BITS = 0.3, 0.75, 4
 _LEAST_IN_GROUP = 2.0**-22  # Of the heaviest column's importance: about what float32 sums still register.
 _LEAST = 2.0**-40  # Importance, where the largest is 1. Products of two stay normal.
+_UNFOLLOWED = 2.0**-10  # The share of a scale's error that its offset is not trusted to make up for.
 _FACTORS = 16  # Tried for a block. More gain under 0.2% of the error.
 _FACTOR_RANGE = 0.97, 1.12  # Times the factor that makes the largest scale the largest multiple.
 
@@ -81,7 +82,9 @@ class _Vectors:
 class _Span:
     """Values are divided by a power of two near their peak, so that no sum of squares leaves float32."""
 
-    def __init__(self, scheme: Scheme, address: Value, columns: Value, weighted: Value, results: Value) -> None:
+    def __init__(
+        self, scheme: Scheme, address: Value, columns: Value, weighted: Value, results: Value
+    ) -> None:
         self.scheme, self.levels, self.real = scheme, Levels(scheme), F32 * target().lanes
         self.count, self._address, self._results = ceil_div(columns, scheme.group), address, results
         peak = Variable(self.real(0))
@@ -107,7 +110,12 @@ class _Span:
         store(stored, self._results, (places(self.scheme)[0][field] + i) * self.real.size)
 
     def finish(
-        self, i: Value, group: Group, line: Line, scales: Floats | Multiples, offsets: Floats | Multiples | None
+        self,
+        i: Value,
+        group: Group,
+        line: Line,
+        scales: Floats | Multiples,
+        offsets: Floats | Multiples | None,
     ) -> None:
         self.put("scales", i, scales.stored(line.scale))
         if offsets and line.offset is not None:
@@ -160,11 +168,16 @@ def _two_levels(span: _Span) -> None:
         scale[i], curvature[i] = trial.line.scale, trial.curvature
         if trial.line.offset is not None:
             offset[i], weight[i], mean_level[i] = trial.line.offset, group.weight, trial.mean_level
+            stuck = select(trial.line.offset == 0.0, span.real(1), _UNFOLLOWED)  # It cannot cross 0.
+            curvature[i] = fma(stuck * group.weight, mean_level[i] * mean_level[i], curvature[i])
     scales, offsets = _multiples(span, "scales", scale, curvature), None
     if free_offsets:
         for i in loop(0, span.count):  # An offset makes up for the rounding of its scale.
             rounded = scales.round(scale[i])
-            offset[i], scale[i] = free_offsets.round(offset[i] + (rounded - scale[i]) * mean_level[i]), rounded
+            offset[i], scale[i] = (
+                free_offsets.round(offset[i] + (rounded - scale[i]) * mean_level[i]),
+                rounded,
+            )
         offsets = _multiples(span, "offsets", offset, weight)
     for i, group in span.groups():
         search = Search(group, span.levels, scales, offsets)
@@ -196,7 +209,10 @@ def _multiples(span: _Span, field: str, wanted: _Vectors, costs: _Vectors) -> Mu
         cross, square, error = (Variable(span.real(0)) for _ in range(3))
         for i in loop(0, span.count):
             n = rough.integer(wanted[i])
-            cross.value, square.value = fma(n * costs[i], wanted[i], cross.value), fma(n * costs[i], n, square.value)
+            cross.value, square.value = (
+                fma(n * costs[i], wanted[i], cross.value),
+                fma(n * costs[i], n, square.value),
+            )
         fitted = floats.round(cross.value * reciprocal(square.value))
         multiples = Multiples(select(fitted != 0.0, fitted, rough.factor), low, high)
         for i in loop(0, span.count):

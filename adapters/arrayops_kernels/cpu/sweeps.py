@@ -1,7 +1,7 @@
 """Which lines to try for one group.
 
 The error is smooth in the large, where clipping trades against coarse levels, and rough in the small, where
-values happen to fall on levels. So trials are spread evenly, and each is refitted to the bottom of its own dip.
+values happen to fall on levels. So trials are spread evenly, and each is refitted to the bottom of its dip.
 """
 
 from typing import NamedTuple
@@ -12,10 +12,11 @@ from arrayops_kernels.cpu.scales import Storable
 from arrayops_kernels.cpu.staging import F32, I32, Value, Variable, loop, maximum, select
 
 _GOLDEN = 0.6180339887  # The fractions of its multiples spread evenly, however many are taken.
+_DOUBT = 2.0**-16  # Of a trial's error, for float32's noise in its refit's. Like groups then choose alike.
 
 
 class _Sweep(NamedTuple):
-    """`count` trials around a line. The numbers are fitted to the matrices of SmolLM2.
+    """Trials around a line. The numbers are fitted to the matrices of SmolLM2.
 
     Attributes:
         shrink: How far down the scale goes: this many gaps between levels, and this share of itself.
@@ -24,7 +25,7 @@ class _Sweep(NamedTuple):
         steps: The least reach of both, in values that can be stored.
     """
 
-    count: int
+    trials: int
     shrink: tuple[float, float]
     grow: tuple[float, float]
     shift: float = 0.0
@@ -36,7 +37,7 @@ _EVEN = _Sweep(12, (1.5, 0.02), (0.5, 0.14))
 _TABLE = _Sweep(6, (2.2, 0.0), (2.4, 0.0))  # For each sign.
 _CLIPPING = _Sweep(2, (0.0, 0.6), (0.0, -0.25))  # For an important column that would round to 0.
 _NEAR = _Sweep(3, (0.3, 0.0), (0.3, 0.0), steps=1.4)
-_NEAR_WITH_OFFSET = _NEAR._replace(count=7, shift=0.2)
+_NEAR_WITH_OFFSET = _NEAR._replace(trials=7, shift=0.2)
 _FARTHEST = 0.6  # The share of a scale that those stay within, when levels are few.
 
 
@@ -90,14 +91,14 @@ class Search:
         if sweep.steps:
             down, up = (maximum(reach, sweep.steps * scales.step(size)) for reach in (down, up))
         sign = select(around.scale < 0.0, size.type(-1), 1.0)
-        for i in loop(0, sweep.count):
+        for i in loop(0, sweep.trials):
             turn = i.astype(F32)
-            scale = scales.round(sign * (size - down + (down + up) * ((turn + 0.5) * (1 / sweep.count))))
+            scale = scales.round(sign * (size - down + (down + up) * ((turn + 0.5) * (1 / sweep.trials))))
             offset = None
             if offsets and around.offset is not None:
                 gap = size * ((levels.high - levels.low) / levels.gaps)
                 reach = maximum(gap * sweep.shift, sweep.steps * offsets.step(around.offset))
-                phase = (turn - sweep.count // 2) * _GOLDEN + (sweep.count + 0.5)
+                phase = (turn - sweep.trials // 2) * _GOLDEN + (sweep.trials + 0.5)
                 shift = reach * (2.0 * (phase - phase.astype(I32).astype(F32)) - 1.0)
                 offset = offsets.round(around.offset + (scale - around.scale) * levels.middle + shift)
             self._attempt(Line(scale, offset))
@@ -107,7 +108,7 @@ class Search:
         trial = Trial(self._group, self._levels, line)
         refit = trial.refit(self._scales, self._offsets)
         self._offer(line, trial.rr)
-        self._offer(refit, trial.error(refit))
+        self._offer(refit, trial.error(refit) + _DOUBT * trial.rr)
 
     def _offer(self, line: Line, error: Value) -> None:
         better = error < self._error.value
