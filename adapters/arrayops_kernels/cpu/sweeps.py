@@ -38,7 +38,8 @@ _TABLE = _Sweep(6, (2.2, 0.0), (2.4, 0.0))  # For each sign.
 _CLIPPING = _Sweep(2, (0.0, 0.6), (0.0, -0.25))  # For an important column that would round to 0.
 _NEAR = _Sweep(3, (0.3, 0.0), (0.3, 0.0), steps=1.4)
 _NEAR_WITH_OFFSET = _NEAR._replace(trials=7, shift=0.2)
-_FARTHEST = 0.6  # The share of a scale that those stay within, when levels are few.
+_SPARE_TRIALS = 1  # Beyond one for each gap. Few levels make few dips.
+_FARTHEST = 0.6  # The share of a scale that sweeps stay within, when levels are few.
 
 
 class Search:
@@ -60,7 +61,8 @@ class Search:
             return
         up, down = self._covering_scale(1), self._covering_scale(-1)
         if self._levels.even and self._levels.high > 0:  # Signs differ only in which side has a level more.
-            for sweep in (_EVEN, _CLIPPING):
+            trials = min(_EVEN.trials, self._levels.gaps + _SPARE_TRIALS)
+            for sweep in (_EVEN._replace(trials=trials), _CLIPPING):
                 self._sweep(Line(select(up < -down, up, down), None), sweep)
             return
         for side in loop(0, 2):
