@@ -149,3 +149,92 @@ def test_the_largest_floats_stay_finite_in_mxfp4(xp):
 def test_bad_arguments(xp, shape, dtype, format, axis, error, message):
     with pytest.raises(error, match=message):
         ao.quantize(array(xp, np.ones(shape), dtype), format, axis=axis)
+
+
+@pytest.fixture
+def searching(xp, traced):
+    """A search has to see the values."""
+    if traced:
+        with pytest.raises(TypeError, match="outside `jit`"):
+            ao.quantize(array(xp, np.ones((1, 32)), "float32"), "iq4_nl")
+        pytest.skip("a search is refused under a trace")
+
+
+@pytest.mark.usefixtures("searching")
+@pytest.mark.parametrize("shape", [(1, 1), (17, 300), (2, 33, 256), (0, 5), (5, 0), (0, 3, 5)], ids=str)
+@pytest.mark.parametrize(("format", "weighted"), [("q4_k", False), ("iq4_nl", False), ("q4_0", True)])
+def test_a_search_along_either_axis(xp, rng, format, weighted, shape):
+    values = rng.standard_normal(shape, np.float32)
+    for axis in (-1, -2):
+        x, importance = array(xp, values), rng.uniform(1, 2, shape[axis]).astype(np.float32)
+        q = ao.quantize(x, format, axis=axis, importance=array(xp, importance) if weighted else None)
+        assert (q.format, q.shape, q.dtype, q.device) == (format, shape, x.dtype, x.device)
+        assert np.linalg.norm(host(q) - values) <= 0.1 * np.linalg.norm(values)
+        on_host = ao.quantize(values, format, axis=axis, importance=importance if weighted else None)
+        np.testing.assert_allclose(host(q), host(on_host), rtol=0, atol=1e-6)
+
+
+@pytest.mark.usefixtures("searching")
+@pytest.mark.parametrize("kind", UNUSUAL_MEMORY)
+def test_a_search_of_unusual_memory(xp, rng, kind):
+    values, importance = rng.standard_normal((17, 64), np.float32), rng.random(64, np.float32)
+    x, weights = (in_unusual_memory(xp, a, kind) for a in (values, importance))
+    want = ao.quantize(values, "q4_0", importance=importance).to_bytes()
+    assert ao.quantize(x, "q4_0", importance=weights).to_bytes() == want
+    assert_same(x, values)
+    assert_same(weights, importance)
+
+
+@pytest.mark.usefixtures("searching")
+def test_each_matrix_follows_its_own_importance(xp, rng):
+    values = rng.standard_normal((2, 3, 20, 256), np.float32)
+    importance = np.where(np.arange(256) % 16 == np.arange(2)[:, None, None], 100, 1).astype(np.float32)
+    squares = (host(ao.quantize(array(xp, values), "q4_k", importance=array(xp, importance))) - values) ** 2
+    for i in range(2):
+        assert squares[i, ..., i::16].mean() < 0.3 * squares[i, ..., 1 - i :: 16].mean()
+
+
+@pytest.mark.usefixtures("searching")
+@pytest.mark.parametrize("size", [0, 1e-9, 1e-30, 1e-38, 1e-40])
+@pytest.mark.parametrize("format", ["q3_k", "q4_k", "iq4_nl", "iq4_xs"])
+def test_tiny_blocks_stay_about_zero_in_a_search(xp, rng, format, size):
+    x = array(xp, size * rng.uniform(-1, 1, (17, 300)), "float32")
+    assert np.all(np.abs(host(ao.quantize(x, format))) <= 2 * size)
+
+
+@pytest.mark.usefixtures("searching")
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("format", "levels"), [("q2_k", 15), ("q3_k", 93), ("q4_k", 63), ("iq4_nl", 113), ("iq4_xs", 31 * 113)]
+)
+def test_a_search_holds_its_limit_and_names_a_value_past_it(xp, format, levels, sign):
+    values, limit = np.zeros((3, 300), np.float32), sign * levels * 65504
+    values[1, 290] = limit
+    assert host(ao.quantize(array(xp, values), format))[1, 290] == pytest.approx(limit, rel=2e-3)
+    for bad in (1.01 * limit, sign * np.inf, np.nan):
+        values[1, 290] = bad
+        assert_refused(xp, False, values, format, None, rf"\(1, 290\).*{re.escape(f'{limit:g}')}")
+        assert_refused(xp, False, values.T, format, None, r"\(290, 1\)", axis=-2)
+
+
+@pytest.mark.usefixtures("searching")
+@pytest.mark.parametrize(
+    ("format", "importance", "error", "message"),
+    [
+        ("q4_0", np.ones(31), ValueError, r"shape \(32,\), or broadcast to \(2, 32\), not \(31,\)"),
+        ("q4_0", np.ones((3, 32)), ValueError, "shape"),
+        ("q4_0", np.ones((2, 3, 32)), ValueError, "shape"),
+        ("q4_0", np.ones(()), ValueError, "shape"),
+        ("q4_0", 3 - np.arange(32.0), ValueError, r"not negative, not -1 at \(4,\)"),
+        ("q4_0", np.full(32, np.nan), ValueError, "finite"),
+        ("q4_0", np.ones(32, np.complex64), TypeError, "real"),
+        ("mxfp4", np.ones(32), ValueError, "mxfp4 cannot use importance.*scales"),
+        ("nvfp4", np.ones(32), ValueError, "scales"),
+        ("fp8", np.ones(32), ValueError, "16 entries"),
+        ("int8", np.ones(32), ValueError, "256 columns, not 'row'"),
+    ],
+)
+def test_bad_importance(xp, format, importance, error, message):
+    weights = array(xp, importance, "float32" if importance.dtype == float else None)
+    with pytest.raises(error, match=message):
+        ao.quantize(array(xp, np.ones((2, 3, 32)), "float32"), format, importance=weights)

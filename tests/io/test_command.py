@@ -79,6 +79,43 @@ def test_quantize_to_gguf(command, source, arrays, tmp_path):
     assert re.search(rf"^q8_0 +1 .* {error:.2%}$", shown, re.MULTILINE)
 
 
+@pytest.mark.parametrize(
+    ("format", "file_type", "narrower"),
+    [("q3_k", "Q3_K_S", "iq4_nl"), ("q5_k", "Q5_K_S", "q5_1"), ("iq4_xs", "IQ4_XS", "iq4_nl")],
+)
+def test_short_rows_get_a_format_that_is_no_worse(command, rng, tmp_path, format, file_type, narrower):
+    x, source, out = rng.standard_normal((36, 256), np.float32), tmp_path / "in.gguf", tmp_path / "out.gguf"
+    ao.save(source, {"long": x, "short": x.reshape(-1, 96), "odd": x.reshape(-1, 48)})
+    shown = command("quantize", source, out, "--format", format)[1]
+    assert f"short gets {narrower}: GGUF needs rows that are a multiple of 256 long, not 96" in shown
+    assert "odd stays float32: GGUF needs rows that are a multiple of 32 long, not 48" in shown
+    reader = gguf.GGUFReader(out)
+    assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{file_type}"]
+    assert [t.tensor_type.name.lower() for t in reader.tensors] == [format, narrower, "f32"]
+    long, short, _ = (
+        gguf.quants.dequantize(t.data, t.tensor_type).reshape(x.shape) - x for t in reader.tensors
+    )
+    assert np.linalg.norm(short) <= 1.01 * np.linalg.norm(long)
+
+
+@pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
+def test_importance_for_each_matrix_and_expert(command, source, arrays, rng, tmp_path, suffix):
+    sums = {UP: rng.random(64, np.float32), "blk.0.ffn_up_exps.weight": rng.random((2, 32), np.float32)}
+    sums["blk.0.ffn_up_exps.weight"][1] = 0  # No token was routed to it.
+    writer, out = gguf.GGUFWriter(tmp_path / "sums.gguf", "imatrix"), tmp_path / f"out.{suffix}"
+    for name, values in sums.items():
+        writer.add_tensor(f"{name}.in_sum2", values)
+        writer.add_tensor(f"{name}.counts", np.atleast_2d(values)[:, :1].copy())
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        step()
+    writer.close()
+    shown = command("quantize", source, out, "--format", "q4_0", "--importance", tmp_path / "sums.gguf")[1]
+    assert "output.weight gets no importance: the file has none for it" in shown
+    for name in (*sums, "output.weight"):
+        want = ao.quantize(arrays[name], "q4_0", importance=sums.get(name))
+        assert ao.load(out)[name].to_bytes() == want.to_bytes()
+
+
 def test_quantize_to_safetensors_and_again(command, arrays, tmp_path):
     source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
     others = {"ids": np.ones((2, 32), np.int64), "conv": np.ones((4, 4, 3, 3), np.float32)}
@@ -111,12 +148,23 @@ def test_a_transposed_array_keeps_its_groups(command, arrays, tmp_path):
         ("quantize in.gguf out.gguf --format q3", "invalid choice"),
         ("quantize in.gguf out.gguf --format q4_0 --tensor x=keep", "no tensor's name matches 'x'"),
         ("quantize in.gguf out.gguf --format q4_0 --tensor x", "is not PATTERN="),
+        ("quantize in.gguf out.gguf --format nf4", "GGUF cannot hold our nf4"),
+        ("quantize in.gguf out.gguf --format q4_0 --tensor out*=nvfp4", "GGUF cannot hold our nvfp4"),
+        ("quantize in.gguf out.gguf --format q4_0 --importance none.gguf", "No such file"),
+        ("quantize in.gguf out.gguf --format q4_0 --importance old.dat", "older format"),
+        ("quantize in.gguf out.gguf --format q4_0 --importance in.gguf", "not an importance matrix"),
+        ("quantize in.gguf out.gguf --format q4_0 --importance short.gguf", r"\(1, 3\) does not fit"),
+        ("quantize in.gguf out.gguf --format q4_0 --importance negative.gguf", "ffn_up.*not negative"),
+        ("quantize in.gguf out.gguf --format mxfp4 --importance short.gguf", "names no tensor"),
         ("quantize nan.gguf out.gguf --format q4_0", r"tensor '\\n'.*cannot quantize nan at \(0, 0\)"),
     ],
 )
 def test_an_error_is_one_line_and_changes_nothing(command, source, monkeypatch, arguments, cause):
     monkeypatch.chdir(source.parent)
     ao.save("nan.gguf", {"\n": np.full((2, 32), np.nan)})
+    ao.save("short.gguf", {f"{UP}.in_sum2": np.ones(3, np.float32)})
+    ao.save("negative.gguf", {f"{UP}.in_sum2": -np.ones(64, np.float32)})
+    (source.parent / "old.dat").write_bytes(bytes(20))
     before = {path: path.read_bytes() for path in source.parent.iterdir()}
     status, shown, error = command(*arguments.split())
     assert (bool(status), shown) == (True, "")
