@@ -36,7 +36,7 @@ _EMPHASIS, _TABLE_EMPHASIS, _EMPHASIZED_BITS = 0.3, 0.75, 4
 _LEAST_IN_GROUP = 2.0**-22  # Of the heaviest column's importance: about what float32 sums still register.
 _LEAST = 2.0**-40  # Importance, where the largest is 1. Products of two stay normal.
 _UNFOLLOWED = 2.0**-10  # The share of a scale's error that its offset is not trusted to make up for.
-_FACTORS = 16  # Tried for a block. More gain under 0.2% of the error.
+_FACTORS = 16  # Tried for a block. Half as many cost up to 0.6% more error.
 _FACTOR_RANGE = 0.97, 1.12  # Times the factor that makes the largest scale the largest multiple.
 
 
