@@ -116,6 +116,7 @@ def assemble(
     """From the bytes of each row's codes, and those of each field as `(..., N, groups, bytes)`.
 
     Rows are filled out to whole spans, and scales are repeated where the layout's groups are shorter.
+    A second level of scales must be one for the whole row.
     """
     xp, stored, rows = namespace_of(codes), source.scheme, tuple(codes.shape[:-1])
     shapes = source.shapes((*rows, k))

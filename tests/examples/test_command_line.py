@@ -47,7 +47,7 @@ def test_control_characters_are_escaped():
         (["--model", "./absent"], "./absent is not a file"),
         (["--model", __file__], "test_command_line.py"),
         (["--format", "q9"], "unknown format 'q9'"),
-        (["--format", "q4_k"], "q4_k can be read but not encoded"),
+        (["--format", "iq2_s"], "iq2_s can be read but not encoded"),
         (["--precision", "low"], "--precision"),
         (["--backend", "abacus"], "--backend"),
         (["--prompt", ""], "--prompt is empty"),

@@ -49,9 +49,11 @@ def _simple(coding: Coding) -> bool:
     return (_units(coding) == 1 or coding.sharing > 1) and not (coding.table or coding.float16)
 
 
-def _spare_rows(work: Work, coding: Coding, scarce: bool) -> Tile:
+def _spare_rows(work: Work, coding: Coding, dtype: str, scarce: bool) -> Tile:
     """For up to 4 rows, where the spare ones keep groups apart. Its depth is the chunks for each warp."""
     rows = max(2, power_of_two(work.rows))
+    if dtype == "float32":  # Its three terms take registers.
+        return Tile(rows, 32, 4, 8 if scarce else 4, registers=168 if coding.bfloat16 else 128)
     if scarce:
         long = rows == 2 and coding.bits == 4 and coding.split == 1 and not coding.table
         return Tile(rows, 16, 8 if long else 4, 8, stages=2, registers=128)
@@ -63,8 +65,7 @@ def _spare_rows(work: Work, coding: Coding, scarce: bool) -> Tile:
 def _full_rows(work: Work, coding: Coding, dtype: str, scarce: bool, card: Card) -> Tile:
     """For any other number."""
     rows, simple = max(8, min(32, power_of_two(work.rows))), _simple(coding)
-    # Each program reads all of `x`, and splits it if it is float32.
-    thin = scarce and work.rows <= 2 and (dtype != "float32" or work.programs(rows, 16) <= card.processors)
+    thin = scarce and work.rows <= 2 and dtype != "float32"  # Each program splits all of a float32 `x`.
     channels, warps = 16 if thin else 32, 8 if scarce else 4
     steps, stages, registers, fetches = 4, 1, 128, False
     if rows == 32 or (rows == 16 and dtype == "float32"):
@@ -77,7 +78,7 @@ def _full_rows(work: Work, coding: Coding, dtype: str, scarce: bool, card: Card)
     elif scarce and dtype != "float32" and (simple or channels == 32):
         stages, registers = 2, 128 if _light(coding) or channels == 16 else 255
     elif scarce:
-        steps, registers = 8, 128 if channels == 16 else 255
+        steps, registers = 8, 128 if thin else 255
     elif _light(coding) and dtype != "float32":
         stages = 2
     else:
@@ -94,8 +95,8 @@ def exact(work: Work, coding: Coding, dtype: str, routed: bool, card: Card) -> T
     Many programs provide them if each keeps to few registers. Few programs need more warps and longer steps.
     """
     scarce = work.programs(32, 32) < 2 * card.processors
-    if work.rows <= 4 and coding.sharing == 1 and dtype != "float32" and not routed:
-        tile = _spare_rows(work, coding, scarce)
+    if work.rows <= 4 and (coding.sharing == 1 or dtype == "float32") and not routed:
+        tile = _spare_rows(work, coding, dtype, scarce)
     else:
         tile = _full_rows(work, coding, dtype, scarce, card)
     steps = min(tile.depth, power_of_two(ceil_div(work.depth, CHUNK * tile.warps)))

@@ -47,13 +47,14 @@ def _load(pointers: tensor, k: tensor, stop: tensor, T: Tile) -> tensor:
 
 
 @triton.jit
-def _exact_dot(a: tensor, b: tensor, sums: tensor) -> tensor:
-    if b.dtype == tl.float32:
-        high, middle, low = thirds(b)
-        sums = tl.dot(a, high, tl.dot(a, middle, tl.dot(a, low, sums)))
+def _terms(x: tensor, DTYPE: constexpr) -> tl.tuple:
+    """Values of `DTYPE` that add up to `x`, the smallest first."""
+    if x.dtype == DTYPE:
+        terms = (x,)
     else:
-        sums = tl.dot(a, b, sums)
-    return sums
+        high, middle, low = thirds(x.to(tl.float32))
+        terms = (low, middle, high)
+    return terms
 
 
 @triton.jit
@@ -104,15 +105,13 @@ def _scaled_groups(left: tensor, i: tensor, GROUP: constexpr, T: Tile, C: Coding
 
 
 @triton.jit
-def _only(x: tensor, kept: tensor) -> tensor:
+def _only(terms: tl.tuple, kept: tensor) -> tl.tuple:
     """Zeros where not `kept`. Triton's `where` would take an instruction for each 16 bits."""
-    if x.dtype.is_fp32():
-        x = tl.where(kept, x, 0.0)
-    else:
-        x = tl.inline_asm_elementwise(
-            "and.b32 $0, $1, $2;", "=r,r,r", [x, tl.where(kept, -1, 0).to(tl.int16)], x.dtype, True, 2
-        )
-    return x
+    code: constexpr = "and.b32 $0, $1, $2;"
+    mask, masked = tl.where(kept, -1, 0).to(tl.int16), ()
+    for i in tl.static_range(len(terms)):
+        masked += (tl.inline_asm_elementwise(code, "=r,r,r", [terms[i], mask], terms[i].dtype, True, 2),)
+    return masked
 
 
 @triton.jit
@@ -178,18 +177,18 @@ def _add_groups(total: tensor, loaded: tl.tuple, i: tensor, T: Tile, C: Coding) 
     for first in tl.static_range(0, len(operands), run):
         sums, plain = tl.zeros_like(total), tl.zeros_like(total)
         for turn in tl.static_range(first, first + run):
-            units, b = operands[turn]
+            units, x = operands[turn]
+            terms = _terms(x, narrow)
             if C.split > 1:
-                b = _only(b, (turn * apart + eighth // T.rows) % C.split == quarter * C.split // 4)
+                terms = _only(terms, (turn * apart + eighth // T.rows) % C.split == quarter * C.split // 4)
             for chunk in tl.static_range(max(1, apart // C.split)):
-                own = _only(b, eighth // T.rows // C.split == chunk) if apart > C.split else b
-                own = _by_row(own.to(tl.float32) if parts > 1 and given.is_fp16() else own, _ADJACENT, T)
+                own = _only(terms, eighth // T.rows // C.split == chunk) if apart > C.split else terms
                 for part in tl.static_range(parts - 1, -1, -1):
                     a = _by_channel(planes[turn * apart // C.split + chunk], narrow, part, T, C)
-                    sums = _exact_dot(a, own, sums)
-            if C.shifted:
-                ones = tl.full(a.shape, 1.0, tl.float16 if given.is_fp16() else tl.bfloat16)
-                plain = _exact_dot(ones, _by_row(b, 2, T), plain)
+                    for term in tl.static_range(min(part, len(own) - 1), len(own)):  # The rest is too small.
+                        sums = tl.dot(a, _by_row(own[term], _ADJACENT, T), sums)
+            for term in tl.static_range(len(terms) if C.shifted else 0):
+                plain = tl.dot(tl.full(a.shape, 1.0, narrow), _by_row(terms[term], 2, T), plain)
         scales, offsets = factors(units, _scaled_groups(0, i, first * apart, T, C)[2], C)
         total += sums * _spread(scales, T)
         if C.shifted:
