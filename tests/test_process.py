@@ -97,6 +97,49 @@ if __name__ == "__main__":
     assert python(tmp_path / "main.py").split() == ["2", "2"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks and sets a timer")
+def test_a_soak_of_callers_forks_interrupts_and_too_many_threads(python):
+    """`ARRAYOPS_SOAK` is the number of rounds."""
+    script = """
+import signal, threading, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # Of forking beside threads.
+check()
+rows, q = rng.standard_normal((256, 1024), np.float32), ao.from_bytes(blocks, "q4_0", (1024, 1024))
+calls = [lambda: rows[:1] @ q.mT, lambda: rows @ q.mT, lambda: ao.softmax(rows), lambda: ao.dequantize(q)]
+wants, wrong, stop = [call() for call in calls], [], threading.Event()
+
+def right():
+    return all(np.allclose(call(), want, 1e-4, 1e-5) for call, want in zip(calls, wants))
+
+def busy():
+    while not stop.is_set():
+        wrong.append(True)
+        if right():
+            wrong.pop()
+
+callers = [threading.Thread(target=busy) for _ in range(3)]
+for caller in callers:
+    caller.start()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for turn in range(int(os.environ.get("ARRAYOPS_SOAK", 12))):
+    ao.set_num_threads((2, 64, 7, 1)[turn % 4])
+    try:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-2))
+        while True:
+            calls[turn % 4]()
+    except KeyboardInterrupt:
+        pass
+    if (child := os.fork()) == 0:
+        os._exit(not right())
+    assert right() and os.waitpid(child, 0)[1] == 0
+stop.set()
+for caller in callers:
+    caller.join()
+print(len(wrong))
+"""
+    assert python("-c", PRODUCT + script).split() == ["0"]
+
+
 def test_eight_threads_make_the_first_call_at_once(python, tmp_path):
     script = """
 from concurrent.futures import ThreadPoolExecutor
