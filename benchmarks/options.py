@@ -21,6 +21,7 @@ SUITES = (
     "matmul",
     "jax",
     "generation",
+    "corners",
 )
 PRODUCTS = ("float16", "float32", "pack", "attention", "int8")
 PEERS = ("llama_cpp", "onnxruntime", "torch", "jax", "scipy", "gguf")
@@ -43,6 +44,9 @@ class Options:
     huge: bool
     model: Sequence[Path]
     tokens: int
+    cases: int
+    seed: int | None
+    only: Sequence[int]
 
 
 def parse(arguments: Sequence[str]) -> Options:
@@ -72,6 +76,9 @@ def parse(arguments: Sequence[str]) -> Options:
     add("--huge", action="store_true", help="dense: add 10⁸ elements, which needs about 8 GB")
     add("--model", nargs="+", default=(), type=Path, metavar="FILE.gguf", help="generation: the files")
     add("--tokens", default=64, type=count, help="generation: how many (default: %(default)s)")
+    add("--cases", default=200, type=count, help="corners: how many to draw (default: %(default)s)")
+    add("--seed", type=int, help="corners: that of an earlier draw (default: a fresh one)")
+    add("--only", nargs="+", default=(), type=int, metavar="CASE", help="corners: the numbers of some cases")
     found = parser.parse_args(arguments)
 
     found.suites = found.suites or [suite for suite in SUITES if suite != "generation" or found.model]

@@ -8,6 +8,7 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
+from gguf import GGMLQuantizationType
 
 from benchmarks.checks import Expected
 from benchmarks.timing import Contestant
@@ -15,7 +16,6 @@ from benchmarks.weights import Weight, in_turn
 
 _P, _I64, _SIZE = c.c_void_p, c.c_int64, c.c_size_t
 _FLOAT32 = 0
-_TYPES = {"q4_0": 2, "q8_0": 8, "q4_k": 12, "q6_k": 14}
 _FEATURES = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "amx_int8", "neon", "dotprod", "matmul_int8")
 
 # A symbol is also sought in a library's dependencies. Opening ggml by name could load a second copy of it.
@@ -66,7 +66,7 @@ class MatMul:
         self._backend = self._own("backend_free", _call("backend_cpu_init"))
         _call("backend_cpu_set_n_threads", self._backend, threads)
         _call("backend_cpu_set_threadpool", self._backend, thread_pool(threads))
-        kind = _TYPES[weight.format]
+        kind = GGMLQuantizationType[weight.format.upper()].value
         buffer_type = next(option for option in _buffer_types() if self._supports(option, kind))
         self._name = f"llama.cpp ({_call('backend_buft_name', buffer_type, returns=c.c_char_p).decode()})"
         self._weights = self._allocate(buffer_type, kind, self._n, len(weight.copies))

@@ -16,7 +16,7 @@ _config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def contestant(case: Case) -> Contestant:
-    return Contestant("JAX", timed(jax.jit(_formulas(case.axis)[case.op]), case), case.expected)
+    return Contestant("JAX", timed(jax.jit(formulas(case.axis)[case.op]), case), case.expected)
 
 
 def timed(compiled: Callable[..., Any], case: Case) -> Callable[[], Any]:
@@ -29,7 +29,7 @@ def timed(compiled: Callable[..., Any], case: Case) -> Callable[[], Any]:
     return pair if case.op == "exp_sum" else lambda: compiled(*operands).block_until_ready()
 
 
-def _formulas(axis: int) -> Formulas:
+def formulas(axis: int) -> Formulas:
     def normalize(x: Any, weight: Any, eps: float) -> Any:
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * weight
 

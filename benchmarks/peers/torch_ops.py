@@ -17,7 +17,12 @@ _MODE.__enter__()
 
 def contestant(case: Case) -> Contestant:
     formula = _formulas(case.axis, case.operands[0].shape[-1:])[case.op]
-    return Contestant("PyTorch", partial(formula, *map(torch.tensor, case.operands)), case.expected)
+    return Contestant("PyTorch", partial(formula, *map(_tensor, case.operands)), case.expected)
+
+
+def _tensor(x: np.ndarray) -> torch.Tensor:
+    """In PyTorch's own aligned memory, unless the order in memory is part of the case."""
+    return torch.tensor(x) if x.flags.c_contiguous else torch.from_numpy(x)
 
 
 def product(x1: np.ndarray, x2: np.ndarray, expected: Expected) -> Contestant:

@@ -21,22 +21,22 @@ _EACH, _MEAN = 0.9, 1.5
 def run(options: Options, report: Report) -> None:
     say("## Dense ops")
     say("Every call allocates its result, and finds its operands already in its own library's arrays.")
-    peers = _peers(options)
+    peers = peers_of(options)
     ops = [op for op in options.ops or OPS if op in OPS]
     shapes = [*(options.shapes or _SHAPES), *([_HUGE] if options.huge else [])]
     table = Table(report, ["op", "dtype", "shape", "axis"])
     for shape, dtype, op in product(shapes, options.dtypes, ops):
         for axis in (-1, 0) if op in ALONG_AN_AXIS and len(shape) > 1 else (-1,):
             case = make_case(op, shape, dtype, axis)
-            contestants = [_ours(case), *filter(None, (peer(case) for peer in peers))]
-            ours, *rivals = race(contestants, options.passes, fastest_peer=True)
+            contestants = [ours(case), *filter(None, (peer(case) for peer in peers))]
+            result, *rivals = race(contestants, options.passes, fastest_peer=True)
             labels = [op, dtype, dimensions(shape), axis if op in ALONG_AN_AXIS else ""]
-            table.add(labels, ours, fastest(rivals), _EACH, rivals)
+            table.add(labels, result, fastest(rivals), _EACH, rivals)
     table.close()
     table.summarize(_MEAN)
 
 
-def _ours(case: Case) -> Contestant:
+def ours(case: Case) -> Contestant:
     """Like a peer, it is called through one Python function."""
     op, axis = getattr(ao, case.op), case.axis
     calls: list[Callable[..., Any]] = (
@@ -47,7 +47,7 @@ def _ours(case: Case) -> Contestant:
     return Contestant("arrayops", partial(calls[len(case.operands) - 1], *case.operands), case.expected, True)
 
 
-def _peers(options: Options) -> list[Callable[[Case], Contestant | None]]:
+def peers_of(options: Options) -> list[Callable[[Case], Contestant | None]]:
     peers: list[Callable[[Case], Contestant | None]] = []
     if racing(options, "torch"):
         from benchmarks.peers import torch_ops

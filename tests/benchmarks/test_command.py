@@ -13,6 +13,7 @@ from benchmarks.command import main
 from benchmarks.formats import NAMES
 from benchmarks.options import parse
 from benchmarks.report import Report, Table
+from benchmarks.suites import corners
 from benchmarks.timing import Contestant, Result, fastest, race
 
 # With this many rows there is no bandwidth to measure.
@@ -37,6 +38,19 @@ def test_wrong_output_fails_the_command(op, arguments, factor, monkeypatch, caps
     monkeypatch.setattr(ao, op, lambda *args, **options: right(*args, **options) * factor)
     assert main(parse([*arguments, *QUICK])) == (factor != 1)
     assert ("**WRONG**" in capsys.readouterr().out) == (factor != 1)
+
+
+def test_random_cases_repeat_with_their_seed(monkeypatch, capsys):
+    monkeypatch.setattr(corners, "_MOST_ELEMENTS", 1000)
+    monkeypatch.setattr(corners, "_LONGEST", 100)
+
+    def cases(*arguments):
+        assert main(parse(["corners", "--seed", "1", *arguments, *QUICK])) == 0
+        return [line.split("|")[1:8] for line in capsys.readouterr().out.splitlines() if "NumPy |" in line]
+
+    drawn = cases("--cases", "4")
+    assert len({tuple(case[1:]) for case in drawn}) == 4
+    assert cases("--only", "2") == drawn[2:3]
 
 
 def test_wrong_peer_does_not_count():

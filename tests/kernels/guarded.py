@@ -1,7 +1,7 @@
 """A pytest plugin that runs each CPU program between pages that cannot be read or written.
 
-A program runs twice: with every buffer ending at such a page, and with each starting just after one. Inputs are
-read-only too. A stray access kills the process, and pytest's fault handler names the test.
+A program runs twice: with every buffer ending at such a page, and with each starting just after one.
+Inputs are read-only too. A stray access kills the process, and pytest's fault handler names the test.
 """
 
 import ctypes
