@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the kernel tests on an emulated Arm CPU, with a real Arm Python, NumPy and LLVM.
-# It needs qemu-aarch64 (Debian's qemu-user) and micromamba, and takes about half an hour.
+# It needs qemu-aarch64 (Debian's qemu-user) and micromamba, and takes about five minutes.
 #
 #   tools/test_neon.sh FOLDER [CPU [PYTEST ARGUMENTS]]
 #

@@ -20,6 +20,7 @@ from arrayops._arrays import (
     check_indices,
     dtype_name,
     float_name,
+    itemsize,
     promote,
 )
 from arrayops._dispatch import Call, portable
@@ -31,6 +32,7 @@ from arrayops._problems import Matmul, View, find_kernel, operand_view, view_of
 from arrayops._quantized import QuantizedArray, namespace_for
 
 PRECISIONS = ("full", "float16", "int8")
+_LONG = 32  # Terms of a sum that fill a few vectors.
 _FEW = 8  # Columns of a result that are too few for the lanes of a vector.
 
 
@@ -127,12 +129,7 @@ def _kernel(
     product: Product, x1: Array, x2: Array, scale: Any, bias: Any, index: Any, precision: str
 ) -> Call | None:
     dense = not any(isinstance(x, QuantizedArray) for x in (x1, x2))
-    if (
-        dense
-        and index is None
-        and x1.ndim > 1
-        and x1.shape[-2] > _FEW >= (x2.shape[-1] if x2.ndim > 1 else 1)
-    ):
+    if dense and index is None and _suits_swapping(x1, x2):
         product = replace(product, weight_first=True)  # Kernels stream the weight past a few rows.
     x, weight = (x2, x1) if product.weight_first else (x1, x2)
     launch = find_kernel(_problem(product, x, weight, scale, bias, index, precision), x)
@@ -143,6 +140,14 @@ def _kernel(
     if product.weight_first:
         return lambda q, x, scale, bias, index: launch(x, *q._buffers, scale, bias, index)
     return lambda x, q, scale, bias, index: launch(x, *q._buffers, scale, bias, index)
+
+
+def _suits_swapping(x1: Array, x2: Array) -> bool:
+    """Whether `x2` has few columns, and long ones that are not better read in place."""
+    if x1.ndim < 2 or x1.shape[-1] < _LONG or (x2.ndim > 1 and x2.shape[-1] > _FEW):
+        return False
+    view = view_of(x2)
+    return bool(x1.shape[-2] > _FEW or view.strides[-min(2, x2.ndim)] != itemsize(view.dtype))
 
 
 def _shapes(x1: Array, x2: Array, index: Any, weight_first: bool) -> tuple[Shape, Shape]:

@@ -35,6 +35,36 @@ def test_rows_whole_and_split_among_threads(rng, launched, threads, monkeypatch,
     assert set(launched) == {"Fused"}
 
 
+@pytest.mark.parametrize(("op", "length"), [("sum", 1), ("max", 3), ("softmax", 2), ("layer_norm", 5)])
+def test_many_short_rows(rng, launched, threads, op, length):
+    threads(3)
+    x = normal(np, rng, (3, 7001, length), "float16" if op == "max" else "float32")
+    x[1, 5, 0] = np.nan
+    options = {} if op == "layer_norm" else {"axis": -1}
+    assert_dense(getattr(ao, op)(x, **options), expected(op, host(x), **options), x.dtype.name)
+    assert launched == ["Fused"]
+
+
+def test_many_short_runs(rng, launched, threads):
+    x, y = normal(np, rng, (2, 9001, 20))[:, 1:, :13], normal(np, rng, 13)
+    for count in (1, 3):
+        threads(count)
+        assert_same(ao.multiply(x, y), x * y)
+    assert launched == ["Fused"] * 2
+
+
+@pytest.mark.parametrize(("dtype", "order"), [("float32", "C"), ("float16", "F")])
+def test_thin_weights(rng, launched, tilings, threads, dtype, order):
+    threads(3)
+    for batch, m, k, n in (((), 1003, 7, 70), ((2,), 9, 600, 17), ((5,), 8, 1, 1)):
+        x, w = normal(np, rng, (*batch, m, k), dtype), normal(np, rng, (*batch, k, n), dtype)
+        w, bias = w if order == "C" else w.mT.copy().mT, normal(np, rng, (m, 1), dtype)
+        assert_product(ao.matmul(x, w), host(x), host(w), dtype=dtype)
+        got = ao.matmul(x, w, scale=0.5, bias=bias)
+        assert_product(got, host(x), host(w), scale=0.5, bias=host(bias), dtype=dtype)
+    assert (launched, tilings) == (["Matmul"] * 6, [])
+
+
 def test_every_length_of_a_tail(rng, launched):
     for length in range(1, 140):
         x = normal(np, rng, (2, 160))[:, :length]

@@ -65,7 +65,7 @@ def _registers(n: int = 0) -> tuple[int, int]:
     Given the `n` channels, a taller tile may be chosen. It suits the usual counts of rows, and loads less.
     """
     isa = target()
-    if isa.lanes == TILE_ROWS and n and -n % (3 * TILE_ROWS) <= n // 32:
+    if isa.lanes == TILE_ROWS and n and -n % (3 * TILE_ROWS) <= max(n // 32, -n % (4 * TILE_ROWS)):
         return 3, 8
     vectors = 2 if isa.lanes == 8 else 4
     return vectors, (isa.registers - 2) // vectors - 1

@@ -8,6 +8,7 @@ from arrayops_kernels.axes import merged_axes, take_lane_axis
 from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.fused_frame import Form, Operand, Plan, task
+from arrayops_kernels.cpu.fused_short import short_task
 from arrayops_kernels.cpu.grid import grid_program, threads_for
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import CACHE_LINE, ceil_div
@@ -17,6 +18,8 @@ _EDGE = 128  # Columns in the widest unrolled step. Pieces start on multiples of
 _MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float64 totals fill half of L1.
 _LEAST_COLUMNS = 256  # Shorter runs of a line end before the CPU has begun to fetch ahead.
 _MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
+_SHORT_ROW = 12  # Elements, whose vectors fit the registers.
+_MANY = 1 << 11  # Short rows, or elements in short runs, that are worth code of their own.
 _UNCACHED = 32 << 20  # Bytes of a result that would leave the last-level cache before anything reads it.
 _ROW_COST = 400  # What starting and finishing a line costs, counted as `Graph.cost` is.
 _PASS_COST = 900  # The wait for a row's statistic, in the same units.
@@ -38,11 +41,12 @@ def _build(problem: Fused) -> Program:
     lane, across = take_lane_axis(kept, reduced, len(views))
     arrays = tuple(_operand(view, stride) for view, stride in zip(views, lane.strides, strict=True))
     form = Form(problem.formula, problem.accumulator, problem.dtype, arrays, len(problem.results), across)
-    graph, columns, (outer, lines) = (
-        form.graph,
-        lane.extent,
-        (prod(a.extent for a in axes) for axes in (kept, reduced)),
-    )
+    graph, columns = form.graph, lane.extent
+    lined = not graph.passes and bool(kept) and columns < _LEAST_COLUMNS and prod(shape) >= _MANY
+    if lined:  # A piece is then many short runs.
+        reduced = [kept.pop()]
+    outer, lines = (prod(a.extent for a in axes) for axes in (kept, reduced))
+    short = bool(graph.passes) and not across and lines <= _SHORT_ROW and outer * columns >= _MANY
     cost = (
         graph.cost
         + sum(itemsize(x.dtype) for x in arrays if x and x.step != 0) * (1 + len(graph.passes)) // 4
@@ -52,9 +56,9 @@ def _build(problem: Fused) -> Program:
     threads, brief = threads_for(work)
     if graph.passes and outer < threads:  # The threads may have to meet after each pass.
         threads = threads_for(work // (_MEETING * len(graph.passes)))[0]
-    block_lines, block_columns = _blocks(graph, across, outer, lines, columns, threads)
+    block_lines, block_columns = _blocks(graph, across, short, outer, lines, columns, threads)
     line_blocks, column_blocks = ceil_div(lines, block_lines), ceil_div(columns, block_columns)
-    split = line_blocks > 1 or (across and column_blocks > 1)
+    split = lined or line_blocks > 1 or (across and column_blocks > 1)
     count, reductions = outer * line_blocks * column_blocks, sum(map(len, graph.passes))
     pitch = CACHE_LINE if across else 8 * block_columns + CACHE_LINE
     scratch.reserve((len(graph.statistics) + reductions) * pitch)
@@ -74,14 +78,18 @@ def _build(problem: Fused) -> Program:
     )
     size = itemsize(problem.results[0].dtype)
     streamed = not graph.passes and lane.strides[-1] == size and prod(shape) * size >= _UNCACHED
-    code = compiled(task, replace(form, split=split, streamed=streamed))
+    code = (
+        compiled(short_task, form, lines)
+        if short
+        else compiled(task, replace(form, split=split, streamed=streamed))
+    )
     return grid_program(
         tables, code, plan, count, threads, brief, scratch.size, len(graph.passes) + 1 if split else 1
     )
 
 
 def _blocks(
-    graph: Graph, across: bool, outer: int, lines: int, columns: int, threads: int
+    graph: Graph, across: bool, short: bool, outer: int, lines: int, columns: int, threads: int
 ) -> tuple[int, int]:
     """The lines and columns of a piece. Rows are split only if there would be too few pieces otherwise."""
 
@@ -89,8 +97,10 @@ def _blocks(
         return int(ceil_div(columns, parts * _EDGE) * _EDGE)
 
     wanted = 1 if threads == 1 else ceil_div(threads if outer % threads == 0 else 4 * threads, outer)
-    if not graph.passes:
-        return 1, cut(max(wanted, ceil_div(columns, _MAPPED_COLUMNS)))
+    if not graph.passes and lines > 1:
+        return min(ceil_div(lines, wanted), _MAPPED_COLUMNS // columns), cut(1)
+    if short or not graph.passes:
+        return lines, cut(max(wanted, ceil_div(columns * lines, _MAPPED_COLUMNS)))
     if across:
         return (ceil_div(lines, wanted), cut(1)) if lines >= wanted else (lines, cut(wanted))
     least = _MOST_COLUMNS if graph.results[0].varies == ELEMENT else _LEAST_COLUMNS  # Writers share an edge.

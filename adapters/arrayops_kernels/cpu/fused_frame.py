@@ -2,7 +2,7 @@
 
 Vector lanes run along one axis, whose elements are the columns; the other reduced axes make the lines.
 If the columns are reduced too, a row's statistics are scalars. If not, each column has its own, and lines
-are combined lane by lane. An element-wise op is the second case with one line and no statistics.
+are combined lane by lane. An element-wise op is the second case with no statistics.
 
 A piece is a block of lines by a block of columns. Where rows are too few for the threads, each is split
 into several pieces: a pass is then a parallel stage, and the pieces exchange partial results.
@@ -76,6 +76,13 @@ class Form:
         kinds = tuple(x and (UNIFORM if x.number else ELEMENT) for x in self.arrays[: -self.results])
         return trace(self.formula, self.dtype, kinds)
 
+    def strides(self, plan: "Plan") -> list[Word]:
+        """Each array's bytes to the next column."""
+        return [
+            x.step * itemsize(x.dtype) if x and x.step is not None else word(plan.strides, i)
+            for i, x in enumerate(self.arrays)
+        ]
+
 
 class Plan(NamedTuple):
     """Items run over (outer axes, column blocks, line blocks).
@@ -100,13 +107,18 @@ class Plan(NamedTuple):
     partials: Word
 
 
-def task(form: Form, job: Value, index: Value, workspace: Value) -> None:
-    grid, real = Grid(job, Plan), stored(form.accumulator)
-    numbers = {
-        i: load(stored(x.dtype), word(grid.buffers, i)).astype(real)
+def numbers_of(form: Form, grid: Grid[Plan]) -> dict[int, Value]:
+    """The operands that are one number, by position."""
+    return {
+        i: load(stored(x.dtype), word(grid.buffers, i)).astype(stored(form.accumulator))
         for i, x in enumerate(form.arrays)
         if x and x.number
     }
+
+
+def task(form: Form, job: Value, index: Value, workspace: Value) -> None:
+    grid = Grid(job, Plan)
+    numbers = numbers_of(form, grid)
     for item in items(grid, index):
         (_Across if form.across else _Down)(form, grid, item, numbers, workspace).run()
 
@@ -137,10 +149,7 @@ class _Piece(ABC):
         self.bottom = minimum(self.top + plan.block_lines, plan.lines)
         self.columns = minimum(plan.columns - left, plan.block_columns)
         offsets = locate(plan.outer, item // (line_blocks * column_blocks), len(form.arrays))
-        self.strides = [
-            x.step * itemsize(x.dtype) if x and x.step is not None else word(plan.strides, i)
-            for i, x in enumerate(form.arrays)
-        ]
+        self.strides = form.strides(plan)
         self.bases = [
             word(grid.buffers, i) + offset + left * self.strides[i] for i, offset in enumerate(offsets)
         ]
@@ -197,7 +206,9 @@ class _Piece(ABC):
     def runs(self, line: Value) -> list[Run]:
         """Each array's elements on one line."""
         offsets = (
-            locate(self.plan.inner, line, len(self.bases)) if self.graph.passes else [0] * len(self.bases)
+            locate(self.plan.inner, line, len(self.bases))
+            if self.graph.passes or self.form.split
+            else [0] * len(self.bases)
         )
         parts = zip(self.form.arrays, self.bases, offsets, self.strides, strict=True)
         return [
