@@ -30,6 +30,11 @@ class JaxAdapter(Adapter[Call]):
 
         return KERNELS
 
+    def choices(self, like: Array) -> Sequence[Kernel[Any, Call]]:
+        from arrayops_jax.choices import choices
+
+        return choices(like)
+
     def bind(self, problem: Problem, program: Call, like: Array) -> Call:
         for view in problem.outputs:
             if jax.dtypes.canonicalize_dtype(view.dtype) != view.dtype:
