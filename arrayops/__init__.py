@@ -13,13 +13,16 @@ from arrayops._ops.packing import from_bytes, pack
 from arrayops._ops.parts import from_parts
 from arrayops._ops.reductions import logsumexp, max, mean, min, sum
 from arrayops._ops.rows import exp_sum, layer_norm, log_softmax, rms_norm, softmax
+from arrayops._plans import Plan, Spec, kernels, layouts, plan
 from arrayops._quantized import QuantizedArray
 from arrayops._threads import get_num_threads, set_num_threads
 
 __all__ = [
     "FormatError",
+    "Plan",
     "QuantizedArray",
     "Scheme",
+    "Spec",
     "assign",
     "concat",
     "dequantize",
@@ -30,7 +33,9 @@ __all__ = [
     "from_parts",
     "gelu",
     "get_num_threads",
+    "kernels",
     "layer_norm",
+    "layouts",
     "leaky_relu",
     "load",
     "log_softmax",
@@ -42,6 +47,7 @@ __all__ = [
     "min",
     "multiply",
     "pack",
+    "plan",
     "quantize",
     "relu",
     "rms_norm",

@@ -30,19 +30,25 @@ class Kernel(Generic[P, ProgramT]):
     Attributes:
         refusal: Why the kernel cannot solve a problem, or None if it can.
         build: The program that solves a problem. Only the adapter looks inside it.
+        error: Its relative error on a problem, where that is known to be past the op's bound.
     """
 
     name: str
     solves: type[P]
     refusal: Callable[[P], str | None]
     build: Callable[[P], ProgramT]
+    error: Callable[[P], float] | None = None
+
+
+def is_empty(problem: "Problem") -> bool:
+    return any(view and 0 in view.shape for view in (*problem.inputs, *problem.outputs))
 
 
 def first_kernel(
     kernels: Sequence[Kernel[Any, ProgramT]], problem: "Problem"
 ) -> Kernel[Any, ProgramT] | None:
     """The first that accepts. None is offered an empty array, so no kernel has to think of that."""
-    if any(view and 0 in view.shape for view in (*problem.inputs, *problem.outputs)):
+    if is_empty(problem):
         return None
     return next((k for k in kernels if isinstance(problem, k.solves) and k.refusal(problem) is None), None)
 
@@ -83,8 +89,12 @@ class Adapter(Generic[ProgramT]):
     # Running
 
     def kernels(self, like: Array) -> Sequence[Kernel[Any, ProgramT]]:
-        """The kernels for arrays beside `like`, the preferred ones first."""
+        """The kernels for arrays beside `like`, or on the default device if it is None, the best first."""
         return ()
+
+    def choices(self, like: Array) -> Sequence[Kernel[Any, ProgramT]]:
+        """The kernels that a plan shows and can force. They differ where a program makes a later choice."""
+        return self.kernels(like)
 
     def bind(self, problem: "Problem", program: ProgramT, like: Array) -> Call:
         """A function from the problem's inputs to its output, or to a tuple if there are several.

@@ -1,9 +1,13 @@
 """A call is one key, one lookup and one launch. Checking and choosing happen on a miss."""
 
+import os
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import attrgetter, is_not
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -11,6 +15,9 @@ from arrayops._adapters import Adapter, Array, Dispatcher
 from arrayops._adapters import Call as Call
 from arrayops._libraries import adapter_of, adapters_in_use
 from arrayops._quantized import QuantizedArray, beside, borrowed
+
+if TYPE_CHECKING:
+    from arrayops._problems import Problem
 
 _MAX_PLANS = 2048  # A model has a few dozen shapes, and a few more for each length of its KV cache.
 
@@ -44,17 +51,61 @@ def dispatch(planner: Callable[..., Call], options: tuple[Hashable, ...], *opera
     return (_plans.get(key) or _plan(key, planner, options, *operands))(*operands)
 
 
+direct: Call = dispatch
+"""`dispatch`, or an adapter's shortcut to the same effect."""
+
 run: Call = dispatch
-"""What ops call: `dispatch`, or an adapter's shortcut to the same effect."""
+"""What ops call. It is `direct` unless some thread is on a route, so that no other call pays for routes."""
+
+
+class Route(Protocol):
+    """Stands in for `run` and `find_kernel`, in one thread, for an op and all that the op calls."""
+
+    def run(self, planner: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Any: ...
+
+    def find_kernel(self, problem: "Problem", like: Array) -> Call | None: ...
+
+
+ROUTE: ContextVar[Route | None] = ContextVar("route", default=None)
+_followed: list[Route] = []
+_switching = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit it locked.
+    os.register_at_fork(
+        before=_switching.acquire, after_in_parent=_switching.release, after_in_child=_switching.release
+    )
+
+
+@contextmanager
+def following(route: Route) -> Iterator[None]:
+    token = ROUTE.set(route)
+    _followed.append(route)
+    try:
+        _switch()
+        yield
+    finally:
+        ROUTE.reset(token)
+        _followed.remove(route)
+        _switch()
+
+
+def _switch() -> None:
+    global run
+    with _switching:
+        run = _routed if _followed else direct
+
+
+def _routed(*arguments: Any) -> Any:
+    route = ROUTE.get()
+    return route.run(*arguments) if route else direct(*arguments)
 
 
 def _plan(key: Hashable, planner: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Call:
     if hollow := [x for x in operands if isinstance(x, QuantizedArray) and x._signature < 0]:
         raise TypeError(f"a quantized array's buffers must stay uint8 arrays of whole tiles, not {hollow[0]}")
     if any(_is_dense(x) and _readable(x) is not x for x in operands):
-        call: Call = lambda *operands: run(planner, options, *map(_readable, operands))  # noqa: E731
+        call: Call = lambda *operands: direct(planner, options, *map(_readable, operands))  # noqa: E731
     elif any(map(is_not, borrowed(*operands), operands)):
-        call = lambda *operands: run(planner, options, *borrowed(*operands))  # noqa: E731
+        call = lambda *operands: direct(planner, options, *borrowed(*operands))  # noqa: E731
     else:
         call = planner(*options, *operands)
     _plans[key] = call
@@ -66,12 +117,13 @@ def _plan(key: Hashable, planner: Callable[..., Call], options: tuple[Hashable, 
 
 
 def _take_shortcut(adapter: Adapter[Any]) -> None:
-    global run
+    global direct
     if adapter not in _shortcuts and (
-        shortcut := adapter.shortcut(Dispatcher(run, _plans, _plan, QuantizedArray))
+        shortcut := adapter.shortcut(Dispatcher(direct, _plans, _plan, QuantizedArray))
     ):
         _shortcuts.add(adapter)
-        run = shortcut
+        direct = shortcut
+        _switch()
 
 
 def _is_dense(x: Any) -> bool:

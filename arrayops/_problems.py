@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from arrayops._adapters import Array, Call, Shape, first_kernel
 from arrayops._arrays import dtype_name, is_number, is_scalar, itemsize
+from arrayops._dispatch import ROUTE
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
 from arrayops._formulas import Activation, Formula
@@ -75,6 +76,11 @@ def operand_view(x: Any, number_dtype: str = "float64") -> View:
 
 def find_kernel(problem: "Problem", like: Array) -> Call | None:
     """The best kernel for `problem`, ready to launch on arrays of `like`'s framework."""
+    route = ROUTE.get()
+    return route.find_kernel(problem, like) if route else best_kernel(problem, like)
+
+
+def best_kernel(problem: "Problem", like: Array) -> Call | None:
     adapter = adapter_of(like)
     kernel = first_kernel(adapter.kernels(like), problem)
     return adapter.bind(problem, kernel.build(problem), like) if kernel else None

@@ -29,6 +29,7 @@ class Rows(Op):
     layout: Layout
     padding: tuple[int, int]
     dtype: str
+    kernel: str | None = None
 
     def results(self, xs: Sequence[Any]) -> list[Result]:
         (n, k), rows = matrix_of(self.layout, self.padding, xs[0]), xs[-1]

@@ -1,8 +1,9 @@
 """Problems as text. Compiled XLA code holds no address of ours, so that another process can run it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from arrayops.extend import (
     FORMULAS,
@@ -10,13 +11,17 @@ from arrayops.extend import (
     Decode,
     Formula,
     Fused,
+    Kernel,
     Layout,
     Matmul,
     Problem,
     Scheme,
     View,
+    first_kernel,
     tiled,
 )
+
+ProgramT = TypeVar("ProgramT")
 
 _BUILDERS: dict[str, Any] = {
     "Layout": lambda scheme: tiled(scheme),
@@ -31,11 +36,16 @@ class Request(NamedTuple):
     Attributes:
         offsets: The bytes from the start of each input's buffer to its view.
         scratch: The bytes of a last result that a GPU's program may use.
+        kernel: The name of the only kernel that may solve it.
     """
 
     problem: Problem
     offsets: tuple[int, ...]
     scratch: int = 0
+    kernel: str | None = None
+
+    def solver(self, kernels: Sequence[Kernel[Any, ProgramT]]) -> Kernel[Any, ProgramT] | None:
+        return first_kernel([k for k in kernels if self.kernel in (None, k.name)], self.problem)
 
 
 def describe(request: Request) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from llvmlite import binding
 
-from arrayops.extend import first_kernel, get_num_threads
+from arrayops.extend import get_num_threads
 from arrayops_jax import gpu, handlers
 from arrayops_jax.description import Request, describe, understand
 from arrayops_jax.handlers import BUCKETS, Entry, State
@@ -65,7 +65,7 @@ def _list(description: str, context: int) -> int:
 
 
 def _on_cpu(request: Request) -> tuple[Any, int]:
-    kernel = first_kernel(KERNELS, request.problem)
+    kernel = request.solver(KERNELS)
     if kernel is None:
         raise ValueError("no kernel here solves a problem that was compiled elsewhere")
     program = kernel.build(request.problem)

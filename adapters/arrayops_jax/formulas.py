@@ -12,7 +12,7 @@ from arrayops.extend import Array, ArrayMaths, Formula, Fused, Shape, View
 from arrayops_jax.op import Axes, Op, Operands, Result, mapped_to, names
 from arrayops_jax.primitive import apply
 
-_LEFT_TO_XLA = ("multiply", "relu", "leaky_relu")  # Only memory limits these, and XLA can fuse them away.
+LEFT_TO_XLA = ("multiply", "relu", "leaky_relu")  # Only memory limits these, and XLA can fuse them away.
 
 # XLA has these ready, with true derivatives where ours would be those of a polynomial.
 _NATIVE: dict[str, Callable[[Array], Array]] = {
@@ -57,6 +57,7 @@ class Formulated(Op):
     accumulator: str
     dtype: str
     kinds: tuple[tuple[str, bool], ...]
+    kernel: str | None = None
 
     def _shape(self, xs: Sequence[Any]) -> Shape:
         return tuple(jnp.broadcast_shapes(*(x.shape for x in xs if x is not None)))
@@ -86,7 +87,7 @@ class Formulated(Op):
         return [term.astype(dtype) for term, (dtype, _) in pairs]
 
     def problem(self, views: Sequence[View | None], outputs: tuple[View, ...]) -> Fused | None:
-        if repr(self.formula) in _LEFT_TO_XLA:
+        if repr(self.formula) in LEFT_TO_XLA:
             return None
         shape = self._shape(views)
         inputs = tuple(

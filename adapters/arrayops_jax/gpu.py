@@ -1,12 +1,13 @@
 """Which problems go to the CUDA kernels, and their programs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 import jax
 
-from arrayops.extend import Fused, Problem, first_kernel
+from arrayops.extend import Fused, Kernel, Problem
 from arrayops_jax.description import Request
 from arrayops_kernels.cuda import Card, Program, kernels_for
 from arrayops_kernels.cuda.driver import card_of, context_of, driver, setting_up
@@ -16,26 +17,43 @@ _FASTER = ("softmax", "log_softmax", "logsumexp")
 _LEAST_ROW = 1 << 15
 
 
-def _program(problem: Problem, card: Card) -> Program | None:
-    kernel = first_kernel(kernels_for(card), problem)
-    return kernel.build(problem)(card) if kernel else None
+def refusal(problem: Problem) -> str | None:
+    """Why XLA's own code should run, whatever the kernels accept."""
+    if not isinstance(problem, Fused):
+        return None
+    row = prod(problem.results[0].shape[axis] for axis in problem.axes)
+    if repr(problem.formula) in _FASTER and row >= _LEAST_ROW:
+        return None
+    return f"XLA is as fast, but for {', '.join(_FASTER)} over {_LEAST_ROW} elements or more"
 
 
-def request_for(problem: Problem, offsets: tuple[int, ...]) -> tuple[Request, int] | None:
-    """With the context of the first GPU, or None if XLA's own code should run."""
-    if isinstance(problem, Fused):
-        row = prod(problem.results[0].shape[axis] for axis in problem.axes)
-        if repr(problem.formula) not in _FASTER or row < _LEAST_ROW:
-            return None
-        problem = replace(
-            problem, inputs=tuple(view and view._replace(number=False) for view in problem.inputs)
-        )
+def _first_gpu() -> int | None:
     try:
-        ordinal = jax.local_devices(backend="cuda")[0].local_hardware_id
+        return int(jax.local_devices(backend="cuda")[0].local_hardware_id)
     except RuntimeError:  # A function may be exported for a GPU that is elsewhere.
         return None
-    program = _program(problem, card_of(ordinal))
-    return (Request(problem, offsets, program.scratch), context_of(ordinal)) if program else None
+
+
+def kernels() -> Sequence[Kernel[Any, Any]]:
+    ordinal = _first_gpu()
+    return () if ordinal is None else kernels_for(card_of(ordinal))
+
+
+def _program(request: Request, card: Card) -> Program | None:
+    kernel = request.solver(kernels_for(card))
+    return kernel.build(request.problem)(card) if kernel else None
+
+
+def request_for(request: Request) -> tuple[Request, int] | None:
+    """With its scratch and the context of the first GPU, or None if XLA's own code should run."""
+    problem = request.problem
+    if refusal(problem) or (ordinal := _first_gpu()) is None:
+        return None
+    if isinstance(problem, Fused):
+        inputs = tuple(view and view._replace(number=False) for view in problem.inputs)
+        request = request._replace(problem=replace(problem, inputs=inputs))
+    program = _program(request, card_of(ordinal))
+    return (request._replace(scratch=program.scratch), context_of(ordinal)) if program else None
 
 
 def link(request: Request, context: int) -> tuple[Any, int]:
@@ -44,7 +62,7 @@ def link(request: Request, context: int) -> tuple[Any, int]:
 
     with setting_up(context):
         card = card_of(driver().get("cuCtxGetDevice"))
-    program = _program(request.problem, card)
+    program = _program(request, card)
     if program is None or program.scratch > request.scratch:
         raise ValueError(
             "this function was compiled for another kind of GPU, or by another version of arrayops"

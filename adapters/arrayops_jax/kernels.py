@@ -44,11 +44,19 @@ def _real(x: Any) -> Any:
     return float(x) if type(x) is int else x
 
 
-def _matmul(problem: Matmul) -> Call:
+def _matmul(problem: Matmul, kernel: str | None = None) -> Call:
     layout, (k, n) = problem.layout, (problem.x.shape[-1], problem.out.shape[-1])
     rows, columns = (k, n) if problem.flipped else (n, k)
     padding = (-rows % layout.rows, -columns % layout.scheme.span) if layout else (0, 0)
-    op = Product(layout, padding, problem.flipped, problem.activation, problem.precision, problem.out.dtype)
+    op = Product(
+        layout,
+        padding,
+        problem.flipped,
+        problem.activation,
+        problem.precision,
+        problem.out.dtype,
+        kernel=kernel,
+    )
 
     def staged(*operands: Any) -> Array:
         (result,) = apply(op, *map(_viewed, operands, problem.inputs))
@@ -79,10 +87,10 @@ def _refuse_matmul(problem: Matmul) -> str | None:
     )
 
 
-def _fused(problem: Fused) -> Call:
+def _fused(problem: Fused, kernel: str | None = None) -> Call:
     numbers = tuple(bool(view and view.number) for view in problem.inputs)
     kinds = tuple((view.dtype, all(view.strides[axis] for axis in problem.axes)) for view in problem.results)
-    op = Formulated(problem.formula, numbers, problem.axes, problem.accumulator, problem.dtype, kinds)
+    op = Formulated(problem.formula, numbers, problem.axes, problem.accumulator, problem.dtype, kinds, kernel)
 
     def staged(*operands: Any) -> Any:
         results = apply(op, *map(_viewed, operands, problem.inputs))
@@ -93,11 +101,10 @@ def _fused(problem: Fused) -> Call:
     return (lambda *operands: run(*map(_real, operands))) if any(numbers) else run
 
 
-def _decode(problem: Decode) -> Call:
+def _decode(problem: Decode, kernel: str | None = None) -> Call:
     layout = problem.layout
-    op = Rows(
-        layout, (-problem.n % layout.rows, -problem.out.shape[-1] % layout.scheme.span), problem.out.dtype
-    )
+    padding = -problem.n % layout.rows, -problem.out.shape[-1] % layout.scheme.span
+    op = Rows(layout, padding, problem.out.dtype, kernel)
     run = inlined(lambda *operands: _stored(apply(op, *operands)[0], problem.out, problem.outputs[0]))
 
     def call(*operands: Any) -> Array:
@@ -108,8 +115,9 @@ def _decode(problem: Decode) -> Call:
     return call
 
 
+# Each program may also be built for one `kernel`.
 KERNELS: list[Kernel[Any, Call]] = [
-    Kernel("jax-matmul", Matmul, _refuse_matmul, _matmul),
-    Kernel("jax-fused", Fused, lambda _: None, _fused),
-    Kernel("jax-decode", Decode, lambda _: None, _decode),
+    Kernel("xla-matmul", Matmul, _refuse_matmul, _matmul),
+    Kernel("xla-fused", Fused, lambda _: None, _fused),
+    Kernel("xla-decode", Decode, lambda _: None, _decode),
 ]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from arrayops.extend import Problem, View, first_kernel, itemsize
+from arrayops.extend import View, itemsize
 from arrayops_jax import ffi, gpu
 from arrayops_jax.description import Request
 from arrayops_jax.op import Op
@@ -37,9 +37,8 @@ def custom_call(platform: str, context: Any, op: Op, types: Sequence[Any], value
     outputs = tuple(View.contiguous(kind.shape, kind.dtype.name) for kind in context.avals_out)
     problem = op.problem([source and source.view for source in sources], outputs)
     offsets = tuple(source.offset if source else 0 for source in sources)
-    if problem is None or not (
-        found := (_on_cpu if platform == "cpu" else gpu.request_for)(problem, offsets)
-    ):
+    place = _on_cpu if platform == "cpu" else gpu.request_for
+    if problem is None or not (found := place(Request(problem, offsets, kernel=op.kernel))):
         return None
     (target, key, description), wholes = ffi.prepare(*found), [source.whole for source in sources if source]
     if scratch := found[0].scratch:
@@ -48,8 +47,8 @@ def custom_call(platform: str, context: Any, op: Op, types: Sequence[Any], value
     return lower(context, *wholes, key=np.int64(key), problem=description)[: len(outputs)]
 
 
-def _on_cpu(problem: Problem, offsets: tuple[int, ...]) -> tuple[Request, int] | None:
-    return (Request(problem, offsets), 0) if first_kernel(KERNELS, problem) else None
+def _on_cpu(request: Request) -> tuple[Request, int] | None:
+    return (request, 0) if request.solver(KERNELS) else None
 
 
 def _as_it_is(value: Any, dtype: str) -> _Source:

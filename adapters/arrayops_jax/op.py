@@ -12,6 +12,8 @@ from arrayops.extend import Array, Call, Problem, Shape, View
 Operands: TypeAlias = Sequence[Array | None]
 Labels: TypeAlias = tuple[str | None, ...]
 
+XLA = "xla"  # In place of a kernel's name: the op's definition.
+
 
 class Result(NamedTuple):
     shape: Shape
@@ -33,7 +35,13 @@ class Axes(NamedTuple):
 
 
 class Op(ABC):
-    """Hashable, and free of any size that sharding or batching could change. An absent operand is None."""
+    """Hashable, and free of any size that sharding or batching could change. An absent operand is None.
+
+    Attributes:
+        kernel: The name of the only kernel that may run it, or `XLA`. If None, the lowering chooses.
+    """
+
+    kernel: str | None
 
     @abstractmethod
     def results(self, xs: Operands) -> list[Result]:

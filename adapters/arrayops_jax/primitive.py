@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from arrayops.extend import Array, Call
 from arrayops_jax import sharding
-from arrayops_jax.op import Op, Operands
+from arrayops_jax.op import XLA, Op, Operands
 
 _primitive = Primitive("arrayops")
 _primitive.multiple_results = True
@@ -100,12 +100,17 @@ def _lower(platform: str | None, context: Any, *values: Any, op: Op, given: Give
         return through(partial(sharding.explicitly, op, partial(apply, op), mesh))
     if op.packed and (spread := sharding.with_mesh(context)):
         return through(partial(sharding.automatically, op, partial(apply, op)), spread)
-    if platform and sharding.is_local(context.module_context.axis_context):
+    if platform and op.kernel != XLA and sharding.is_local(context.module_context.axis_context):
         from arrayops_jax.lowering import custom_call  # It brings in the compiler.
 
         types: Operands = _spread(context.avals_in, given)
         if results := custom_call(platform, context, op, types, _spread(values, given)):
             return results
+    if op.kernel not in (None, XLA):
+        raise ValueError(
+            f"kernel {op.kernel!r} was forced, but cannot run the op as it is now batched, sharded or "
+            f"placed, on operands {', '.join(kind.str_short() for kind in context.avals_in)}"
+        )
     return through(op.definition)
 
 

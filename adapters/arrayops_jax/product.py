@@ -41,6 +41,7 @@ class Product(Op):
     precision: str
     dtype: str
     plain: bool = False  # Quantized, and with no scale, bias or activation.
+    kernel: str | None = None
 
     def _batch(self, xs: Sequence[Any]) -> Shape:
         x, weight, *_, bias, index = xs
@@ -159,10 +160,11 @@ class Product(Op):
         return self.plain
 
     def tangent(self, change: Array, xs: Operands) -> Array:
-        return apply(replace(self, precision="full"), change, *xs[1:])[0]
+        return apply(replace(self, precision="full", kernel=None), change, *xs[1:])[0]
 
     def transposed(self, cotangent: Array, xs: Sequence[Any]) -> Array:
-        x, op = xs[0], replace(self, flipped=not self.flipped, precision="full", dtype=self._wide(xs))
+        x = xs[0]
+        op = replace(self, flipped=not self.flipped, precision="full", dtype=self._wide(xs), kernel=None)
         (change,) = apply(op, cotangent, *xs[1:])
         broadcast = [axis for axis, n in enumerate(x.shape) if n != change.shape[axis]]
         return change.sum(broadcast, keepdims=True).astype(x.dtype)

@@ -1,0 +1,217 @@
+"""Plans: a call that is checked and explained before it runs."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from arrayops import _dispatch
+from arrayops._adapters import Call, Namespace
+from arrayops._arrays import dtype_named
+from arrayops._ops.elementwise import activation_key
+from arrayops._plans.choosing import forced_call
+from arrayops._plans.forecasts import Forecast, forecast, home, sketch_with
+from arrayops._plans.sketching import known_op, sketch
+from arrayops._plans.specs import Form, Spec, form_of, name_of
+
+_OPERANDS = ("scale", "bias", "index", "where", "negative_slope", "eps")  # Options that each call reads.
+_FEW, _MANY = 2, 4096  # The numbers of rows for which an open plan is explained.
+
+# A function with the op's own parameters, since `*args` would cost a fifth of a small call.
+_CALL = """
+def {name}({parameters}):
+    try:
+        return _dispatch.run(planner, (), {operands})
+    except IndexError:  # A kernel does not say which index it was, and the op does.
+        op({arguments}, **fixed)
+        raise
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class _Planner:
+    """An op's planner behind a check of the operands, which so happens once for operands that are alike."""
+
+    op: Call
+    forms: dict[str, Form]
+    positional: int
+    fixed: dict[str, Any]
+    planner: Callable[..., Call]
+    options: tuple[Hashable, ...]
+    kernel: str | None
+
+    def __call__(self, *operands: Any) -> Call:
+        given = dict(zip(self.forms, operands, strict=False))
+        for name, x in given.items():
+            if not self.forms[name].admits(x):
+                error = ValueError if form_of(x).dtype == self.forms[name].dtype else TypeError
+                raise error(f"this plan's {name} must be {self.forms[name]}, not {form_of(x)}")
+        if self.kernel is None:
+            return self.planner(*self.options, *operands)
+        xp, like = home(*operands)
+        args, options = operands[: self.positional], dict(list(given.items())[self.positional :])
+        if not any(0 in getattr(x, "shape", ()) for x in operands):  # A stream may have an empty chunk.
+            forecast(sketch(self.op, xp, *args, **options, **self.fixed), like, self.kernel)
+        return forced_call(self.kernel, self.planner, *self.options, *operands)
+
+
+class Plan(partial[Any]):
+    """What `plan` returns. Call it with arrays like those that it was made for, and print it for the reasons.
+
+    Attributes:
+        shape: The result's, with None for open sizes. For `exp_sum`, this and `dtype` are pairs.
+        kernel: The name of the kernel that runs, or "portable". With open sizes, the one for few rows.
+        flops: 2·M·N·K for each product of matrices, and for other ops one for each element computed.
+        nbytes: The operands that are read and the results, each once. Both costs are None with open sizes.
+        error_bound: The relative error that the result is within.
+    """
+
+    _key: Hashable
+    _xp: Namespace
+    _title: str
+    _forced: bool
+    _forecasts: list[Forecast]
+
+    @property
+    def _results(self) -> list[Form]:
+        def merged(few: Form, many: Form) -> Form:
+            sizes = zip(few.shape or (), many.shape or (), strict=True)
+            return few._replace(shape=tuple(a if a == b else None for a, b in sizes))
+
+        return list(map(merged, self._forecasts[0].results, self._forecasts[-1].results))
+
+    @property
+    def shape(self) -> Any:
+        return _one_or_all([form.shape for form in self._results])
+
+    @property
+    def dtype(self) -> Any:
+        return _one_or_all([dtype_named(str(form.dtype), self._xp) for form in self._results])
+
+    @property
+    def kernel(self) -> str:
+        return self._forecasts[0].kernel
+
+    @property
+    def flops(self) -> int | None:
+        return self._forecasts[0].flops if len(self._forecasts) == 1 else None
+
+    @property
+    def nbytes(self) -> int | None:
+        return self._forecasts[0].nbytes if len(self._forecasts) == 1 else None
+
+    @property
+    def error_bound(self) -> float:
+        return max(each.error_bound for each in self._forecasts)
+
+    def __eq__(self, other: object) -> bool:
+        return self._key == other._key if isinstance(other, Plan) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a plan is for this process's kernels, and cannot be pickled: make it again")
+
+    def __copy__(self, *_: Any) -> "Plan":
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __repr__(self) -> str:
+        lines = [f"{self._title} -> {', '.join(map(str, self._results))}"]
+        for rows, each in zip((_FEW, _MANY), self._forecasts, strict=False):
+            costs, *reasons = each.lines(self._forced)
+            lines.append(f"  with {rows} rows: {costs}" if len(self._forecasts) > 1 else f"  {costs}")
+            lines += [f"    {reason}" for reason in reasons]
+        return "\n".join(lines)
+
+
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def plan(op: Call, /, *args: Any, kernel: str | None = None, **options: Any) -> Plan:
+    """Check and explain `op(*args, **options)`, with nothing run or compiled.
+
+    Any array may be a `Spec`. The plan keeps the options and none of `args`. Those options that are arrays
+    or numbers to compute with, such as `bias` and `index`, may be passed again in a call.
+
+    Args:
+        kernel: One of the names from `kernels`, to run in place of the first that accepts.
+
+    Raises:
+        ValueError: If `kernel` is unknown or refuses the call. Bad arguments raise as they would in `op`.
+
+    Example:
+        >>> p = ao.plan(ao.matmul, ao.Spec((None, 4096), "float32"), q.mT, precision="int8")
+        >>> results = [p(chunk, q.mT) for chunk in chunks]
+    """
+    op = known_op(op)
+    signature = inspect.signature(op)
+    try:
+        bound = signature.bind(*args, **options)
+    except TypeError as error:
+        raise TypeError(f"cannot plan {op.__name__}: {error}") from None
+    bound.apply_defaults()
+    positional = len(bound.args)
+    operands = {k: x for i, (k, x) in enumerate(bound.arguments.items()) if i < positional or k in _OPERANDS}
+    fixed = {name: x for name, x in bound.kwargs.items() if name not in operands}
+    forms = {name: form_of(x) for name, x in operands.items()}
+    xp, like = home(*operands.values())
+    is_open = any(None in (form.shape or ()) for form in forms.values())
+    calls = [sketch_with(rows, op, xp, args, options) for rows in (_FEW, _MANY)[: 1 + is_open]]
+    entry = calls[0].entry
+    assert entry
+    planner = _Planner(op, forms, positional, fixed, entry.planner, entry.options, kernel)
+    kept = {name: x for name, x in list(operands.items())[len(args) :] if not isinstance(x, Spec)}
+    made = Plan(_function(planner, kept, {*options}, len(args), len(entry.operands)))
+    made._xp, made._forced = xp, kernel is not None
+    made._forecasts = [forecast(calls[0], like, kernel), *(_or_refused(c, like, kernel) for c in calls[1:])]
+    shown = [str(form) for form in list(forms.values())[: len(args)]]
+    shown += [
+        f"{name}={forms[name] if forms.get(name, Form()).dtype else _shown(x)}" for name, x in options.items()
+    ]
+    made._title = f"{op.__name__}({', '.join(shown)})"
+    values = [id(x) if forms[name].dtype else x for name, x in kept.items()]
+    settings = [_comparable(name, x) for name, x in fixed.items()]
+    made._key = op, xp, kernel, *forms.values(), *values, *settings, *made._forecasts
+    return made
+
+
+def _or_refused(call: Any, like: Any, kernel: str | None) -> Forecast:
+    """A forced kernel may take few rows and not many. That is an error only once they come."""
+    try:
+        return forecast(call, like, kernel)
+    except ValueError:
+        return forecast(call, like, None)._replace(kernel="")
+
+
+def _shown(option: Any) -> str:
+    return str(getattr(option, "__name__", repr(option)))
+
+
+def _comparable(name: str, option: Any) -> Hashable:
+    if option is None or name not in ("dtype", "activation"):
+        return option  # type: ignore[no-any-return]
+    return name_of(option) if name == "dtype" else activation_key(option)
+
+
+def _function(planner: _Planner, kept: dict[str, Any], named: set[str], given: int, count: int) -> Call:
+    """It takes the `given` arguments and the `named` operands. `run` takes `count`, in the op's order."""
+    names = list(planner.forms)
+    first, keywords = names[:given], [name for name in names if name in named]
+    keyed = names[planner.positional :]
+    source = _CALL.format(
+        name=planner.op.__name__,
+        parameters=", ".join(
+            [*first, "/", *["*"][: len(keywords)], *(f"{k}={k}" if k in kept else k for k in keywords)]
+        ),
+        operands=", ".join(names + ["None"] * (count - len(names))),
+        arguments=", ".join(names[: planner.positional] + [f"{name}={name}" for name in keyed]),
+    )
+    scope = {"_dispatch": _dispatch, "planner": planner, "op": planner.op, "fixed": planner.fixed, **kept}
+    exec(source, scope)
+    function: Call = scope.pop(planner.op.__name__)  # With no cycle, its options go when the plan does.
+    return function
