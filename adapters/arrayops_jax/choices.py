@@ -20,7 +20,7 @@ def choices(like: Array) -> Sequence[Kernel[Any, Call]]:
     """The platform's kernels, and then XLA's own code. A tracer is taken to be on the default device."""
     concrete = like is not None and not isinstance(like, jax.core.Tracer)
     devices = like.sharding.device_set if concrete else ()
-    platform = next(iter(devices)).platform if devices else jax.default_backend()
+    platform = _platform(devices)
     spread = len(devices) > 1 and not sharding.explicit_mesh([jax.typeof(like)])
     found: list[Kernel[Any, Call]] = []
     for own in KERNELS:
@@ -31,6 +31,10 @@ def choices(like: Array) -> Sequence[Kernel[Any, Call]]:
                 found.append(Kernel(kernel.name, own.solves, refusal, partial(build, kernel=kernel.name)))
         found.append(replace(own, build=partial(build, kernel=XLA), error=_xla_error))
     return found
+
+
+def _platform(devices: Any) -> str:
+    return str(next(iter(devices)).platform if devices else jax.default_backend())
 
 
 def _kernels_on(platform: str) -> Sequence[Kernel[Any, Any]]:

@@ -39,11 +39,12 @@ class Forecast(NamedTuple):
 
 
 def home(*arguments: Any) -> tuple[Namespace, Array | None]:
-    """The call's library and an array on its device. Only a `Spec`'s dtype may be there to tell."""
+    """The call's library and an array on its device. A `Spec`'s dtype says more than a host weight."""
     dense = [x for x in arguments if form_of(x).library]
-    arrays = dense + [x.buffers[0] for x in arguments if isinstance(x, QuantizedArray)]
-    if arrays:
-        return namespace_of(arrays[0]), arrays[0]
+    weights = [x.buffers[0] for x in arguments if isinstance(x, QuantizedArray)]
+    placed = dense + [buffer for buffer in weights if not isinstance(buffer, np.ndarray)]
+    if placed:
+        return namespace_of(placed[0]), placed[0]
     return library_of(next((x.dtype for x in arguments if isinstance(x, Spec)), np.float32)), None
 
 

@@ -51,7 +51,7 @@ class Outline:
 
 class _Nowhere(Adapter[Any]):
     def signature(self, x: Array) -> Hashable:
-        return type(x), x.shape, x.dtype
+        return x.__class__, x.shape, x.dtype
 
     def place(self, x: Array) -> Hashable:
         return None
@@ -119,7 +119,7 @@ class Sketch:
 
     def _lends(self) -> bool:
         dense = [x for x in self.operands if hasattr(x, "dtype") and not isinstance(x, QuantizedArray)]
-        return any(_libraries.adapter_of(x).takes_host_weights(x) for x in dense)
+        return any(isinstance(x, Outline) or _libraries.adapter_of(x).takes_host_weights(x) for x in dense)
 
     def _standard_result(self, x: Any, *others: Any) -> tuple[Shape, str]:
         """Of a call that is left to the library's own function, by the rules of the standard."""

@@ -27,6 +27,7 @@ def run(options: Options, report: Report) -> None:
     files = racing(options, "gguf")
     table = Table(report, ["case"])
     _calls(options, table)
+    _plans(options, table)
     if files:
         with TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
@@ -56,6 +57,21 @@ def _calls(options: Options, table: Table) -> None:
     *calls, peer = race(contestants, options.passes)
     for call in calls:
         table.add([f"{call.name} on {dimensions(_TINY)} q4_0"], call, _CALL, 1, [peer])
+
+
+def _plans(options: Options, table: Table) -> None:
+    w, x = ao.from_bytes(random_blocks("q4_0", _TINY), "q4_0", _TINY).mT, normal((1, _TINY[1]))
+    full = product(x, ao.dequantize(w), "float32", "full")
+    stream = ao.plan(ao.matmul, ao.Spec((None, _TINY[1]), x.dtype), w)
+    forced = ao.plan(ao.matmul, x, w, kernel=stream.kernel)
+    contestants = [
+        Contestant("a plan for any rows", lambda: stream(x, w), full, ours=True),
+        Contestant("a plan with a forced kernel", lambda: forced(x, w), full, ours=True),
+        Contestant("`matmul(x, w)`", lambda: ao.matmul(x, w), full, ours=True),
+    ]
+    *plans, plain = race(contestants, options.passes)
+    for plan in plans:
+        table.add([f"{plan.name} on {dimensions(_TINY)} q4_0"], plan, plain, 1)
 
 
 def _write(path: Path, tensors: dict[str, np.ndarray]) -> None:

@@ -1,6 +1,6 @@
 """What arrayops promises on every Array API library, as tests of the public API.
 
-Run `pytest -p arrayops_conformance.options --pyargs arrayops_conformance --xp MODULE`.
+Run `python -m arrayops_conformance --xp MODULE`.
 """
 
 import pytest

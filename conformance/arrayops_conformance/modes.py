@@ -28,6 +28,7 @@ def jit():
         return call
 
     plain = {name: getattr(ao, name) for name in ao.__all__ if isfunction(getattr(ao, name))}
+    del plain["plan"]  # It returns no array.
     with mock.patch.multiple(ao, **{name: jitted(function) for name, function in plain.items()}):
         yield
 

@@ -52,6 +52,7 @@ def test_every_element_is_within_its_bound(xp, op, dtype):
     x = array(xp, sweep(dtype))
     got = getattr(ao, op)(x)
     by_xla = xp.__name__.startswith("jax") and on_accelerator(xp) and dtype == "float32" and op != "sigmoid"
+    by_xla |= ao.plan(getattr(ao, op), x).kernel == "xla-fused" and dtype == "float32" and op != "sigmoid"
     assert ulps(got, expected(op, host(x)), dtype).max() <= (XLA_ULPS if by_xla else ULPS[dtype])
     assert host(got).min() >= (0 if op == "sigmoid" else -1)
     assert host(got).max() <= 1

@@ -9,7 +9,7 @@ import pytest
 
 import arrayops as ao
 from arrayops_conformance.weights import weight
-from arrayops_jax import ffi, gpu
+from arrayops_jax import choices, ffi, gpu
 from arrayops_jax.description import describe, understand
 
 pytest.importorskip("triton", reason="Triton is only for Linux")
@@ -49,6 +49,18 @@ def test_scratch_is_a_last_result_and_a_slice_may_be_unaligned(rng, requests):
 )
 def test_xla_keeps_what_it_does_as_well(requests, op, size, ours):
     assert ("@arrayops" in lowered(op, jnp.ones((4, size)))) == ours
+
+
+def test_plans_name_and_force_the_kernels_of_the_gpu(rng, requests, monkeypatch):
+    q, x, long = weight(jnp, rng, (64, 2048))[0], jnp.ones((64, 2048), jnp.float16), jnp.ones((4, 50_000))
+    monkeypatch.setattr(choices, "_platform", lambda _: "gpu")
+    assert ao.kernels(xp=jnp)[:4] == ("cuda-matmul", "xla-matmul", "cuda-fused", "xla-fused")
+    assert ao.kernels(ao.silu, xp=jnp) == ("xla-fused", "portable")
+    assert [ao.plan(ao.softmax, each).kernel for each in (x, long)] == ["xla-fused", "cuda-fused"]
+    for name in ("xla-matmul", "cuda-matmul"):
+        lowered(ao.plan(ao.matmul, x, q.mT, kernel=name), x, q.mT)
+    lowered(ao.plan(ao.softmax, long, kernel="cuda-fused"), long)
+    assert [request.kernel for request in requests] == ["cuda-matmul", "cuda-fused"]
 
 
 def test_with_no_gpu_here_the_portable_code_is_exported(rng):
