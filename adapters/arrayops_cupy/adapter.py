@@ -20,7 +20,9 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
     piece = 64
 
     def kernels(self, like: Array) -> Sequence[Kernel[Any, Callable[[Card], Program]]]:
-        return kernels_for(card_of(cupy.cuda.runtime.getDevice() if like is None else like.data.device_id))
+        if like is None:
+            return kernels_for(card_of(cupy.cuda.runtime.getDevice())) if cupy.cuda.is_available() else ()
+        return kernels_for(card_of(like.data.device_id))
 
     def bind(self, problem: Problem, program: Callable[[Card], Program], like: Array) -> Call:
         from arrayops_cupy.launcher import launcher  # It brings in the compilers.
