@@ -67,7 +67,7 @@ class Route(Protocol):
 
 
 ROUTE: ContextVar[Route | None] = ContextVar("route", default=None)
-_followed: list[Route] = []
+_followers = 0
 _switching = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit it locked.
     os.register_at_fork(
@@ -78,20 +78,19 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit it locked.
 @contextmanager
 def following(route: Route) -> Iterator[None]:
     token = ROUTE.set(route)
-    _followed.append(route)
+    _switch(1)
     try:
-        _switch()
         yield
     finally:
         ROUTE.reset(token)
-        _followed.remove(route)
-        _switch()
+        _switch(-1)
 
 
-def _switch() -> None:
-    global run
+def _switch(arrivals: int = 0) -> None:
+    global run, _followers
     with _switching:
-        run = _routed if _followed else direct
+        _followers += arrivals
+        run = _routed if _followers else direct
 
 
 def _routed(*arguments: Any) -> Any:

@@ -56,7 +56,12 @@ def sketch_with(rows: int, op: Call, xp: Namespace, args: tuple[Any, ...], optio
             return x
         return outline(xp, tuple(rows if n is None else n for n in x.shape), name_of(x.dtype))
 
-    return sketch(op, xp, *map(stand_in, args), **{name: stand_in(x) for name, x in options.items()})
+    try:
+        return sketch(op, xp, *map(stand_in, args), **{name: stand_in(x) for name, x in options.items()})
+    except ValueError as error:
+        if any(isinstance(x, Spec) and None in x.shape for x in (*args, *options.values())):
+            error.add_note(f"Each size that is None was tried as {rows}.")
+        raise
 
 
 def forecast(call: Sketch, like: Array | None, forced: str | None) -> Forecast:
