@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from arrayops._arrays import dtype_name, itemsize, namespace_of
+from arrayops._arrays import DTYPES, dtype_name, itemsize, namespace_of
 from arrayops._plans.sketching import Sketch
 from arrayops._plans.specs import form_of
 from arrayops._problems import Fused, Matmul
@@ -51,9 +51,9 @@ def nbytes(call: Sketch) -> int:
 def _size(x: Any) -> int:
     if isinstance(x, QuantizedArray):
         return x.nbytes
-    if form_of(x).dtype is None:
+    if (name := form_of(x).dtype) is None:
         return 0
-    return int(prod(x.shape) * (getattr(x.dtype, "itemsize", 0) or itemsize(_dtype(x))))
+    return int(prod(x.shape) * (itemsize(name) if name in DTYPES else x.dtype.itemsize))
 
 
 def _dtype(x: Any) -> str:

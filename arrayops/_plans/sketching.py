@@ -137,8 +137,9 @@ class Sketch:
             axes, keep = reductions.normalize_axes(axis, x.ndim), self.options.get("keepdims")
             shape = tuple(1 if i in axes else n for i, n in enumerate(shape) if keep or i not in axes)
             if self.op is reductions.sum and dtype is None and "complex" not in name:
-                widest = xp.__array_namespace_info__().default_dtypes()["integral"]
-                name = "u" * name.startswith("u") + dtype_name(widest, xp)
+                info = xp.__array_namespace_info__()
+                signed = dtype_name(info.default_dtypes()["integral"], xp)
+                name = f"u{signed}" if name.startswith("u") and f"u{signed}" in info.dtypes() else signed
         return shape, name
 
 

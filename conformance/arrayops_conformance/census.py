@@ -6,6 +6,7 @@ What a test saw travels in its report, so that it also arrives from pytest-xdist
 import copy
 import inspect
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from importlib import import_module
 from itertools import zip_longest
 
@@ -62,6 +63,14 @@ class Tally:
 class Census:
     def __init__(self):
         self._watcher, self._tallies = Watcher(), defaultdict(Tally)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self, session):
+        """Before any test's module holds on to an op."""
+        stack = ExitStack()
+        stack.enter_context(self._watcher.noting_calls())
+        session.config.add_cleanup(stack.close)
+        return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem):

@@ -174,10 +174,10 @@ def test_equal_calls_have_equal_plans(xp, rng):
 
 
 def test_a_kernel_that_is_unknown_or_refuses(xp, rng):
-    x = normal(xp, rng, (2, 32))
+    x = normal(xp, rng, (32, 32))
     with pytest.raises(ValueError, match=r"no kernel named 'fastest'.*portable"):
-        ao.plan(ao.matmul, x, x.mT, kernel="fastest")
-    empty = ao.Spec((0, 32), x.dtype), x.mT
+        ao.plan(ao.matmul, x, x, kernel="fastest")
+    empty = ao.Spec((0, 32), x.dtype), x
     assert ao.plan(ao.matmul, *empty).kernel == "portable"
     for name in ao.kernels(ao.matmul, xp=xp)[:-1]:
         with pytest.raises(ValueError, match=f"{name}.* refuses.*empty"):

@@ -46,18 +46,23 @@ class Watcher:
     """
 
     def __init__(self):
-        self.launched, self.passed_over, self.calls, self._inside = [], set(), set(), False
+        self.launched, self.passed_over, self.calls = [], set(), set()
+        self._xp, self._inside = None, False
+
+    def noting_calls(self):
+        """A context for the whole session, in which each op fills in `calls`."""
+        return mock.patch.multiple(ao, **{op: self._noting(op) for op in OPS})
 
     @contextmanager
     def watching(self, xp, first=None):
         """The kernel named `first` solves every problem that it accepts."""
-        self.launched, self.passed_over, self.calls = [], set(), set()
+        self.launched, self.passed_over, self.calls, self._xp = [], set(), set(), xp
         with ExitStack() as stack:
+            stack.callback(setattr, self, "_xp", None)
             if adapter := adapter_for(xp):
                 kernels = partial(self._kernels, copy.copy(adapter).choices, first)
                 bind = partial(self._bind, adapter.bind)
                 stack.enter_context(mock.patch.multiple(adapter, kernels=kernels, choices=kernels, bind=bind))
-            stack.enter_context(mock.patch.multiple(ao, **{op: self._noting(op, xp) for op in OPS}))
             if first:
                 forget_plans()
                 stack.callback(forget_plans)
@@ -83,12 +88,13 @@ class Watcher:
 
         return watched
 
-    def _noting(self, op, xp):
+    def _noting(self, op):
         function = getattr(ao, op)
 
         @wraps(function)
         def call(*args, **options):
-            if self._inside:
+            xp = self._xp
+            if self._inside or xp is None:
                 return function(*args, **options)
             before, self._inside = len(self.launched), True
             try:
