@@ -28,6 +28,7 @@ from arrayops_jax.primitive import apply
 
 _SLAB = 1 << 22  # Weights that the portable lowering decodes at a time, which keep an accelerator busy,
 _LEAST_SLABS = 8  # and the fewest slabs, so that even a small dense weight never exists.
+_LIFT = 2.0**60  # For rows of tiny activations, since XLA flushes subnormal products to zero.
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,11 @@ class Product(Op):
         x = x if narrow and self.dtype in FLOATS else x.astype(wide)
         if index is not None:
             index, valid = in_range(index, len(weight[0]))
-        y = (
-            self._by_slabs(self.layout, x, weight, index)
-            if self.layout
-            else _dot(x, _selected(weight[0], index).mT, wide)
-        )
+        if self.layout:
+            lift = jnp.where(abs(x).max(-1, keepdims=True) < 1 / _LIFT, _LIFT, 1).astype(wide)
+            y = self._by_slabs(self.layout, x * lift, weight, index) / lift
+        else:
+            y = _dot(x, _selected(weight[0], index).mT, wide)
         return [self._finished(y if valid is None else blank(y, valid, 2), scale, bias)]
 
     def _finished(self, y: Array, scale: Array | None, bias: Array | None) -> Array:

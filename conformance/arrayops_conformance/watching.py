@@ -33,7 +33,10 @@ def forget_plans():
 
 @cache
 def _kernels_of(op, xp):
-    return ao.kernels(getattr(ao, op) if op in PLANNED else None, xp=xp)
+    """An op may also call others, whose kernels are not its own."""
+    if op in PLANNED:
+        return set(ao.kernels(getattr(ao, op), xp=xp))
+    return set(ao.kernels(xp=xp)).difference(*(_kernels_of(other, xp) for other in PLANNED))
 
 
 class Watcher:
@@ -121,5 +124,5 @@ def _cell(op, xp, args):
     dtype = (
         dense[0] if dense and op == "matmul" else args[0] if hasattr(args[0], "dtype") else owners[0]
     ).dtype
-    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
+    name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
     return f"{op}, quantized" if quantized and op in ("matmul", "take", "dequantize") else op, name
