@@ -160,7 +160,7 @@ def test_filters():
         assert last == "portable"
         return [name.removeprefix("cpu-") for name in found]
 
-    assert names(ao.matmul) == ["matmul-int8", "matmul-tiled", "matmul-dense"]
+    assert names(ao.matmul) == ["matmul-small", "matmul-int8", "matmul-tiled", "matmul-dense"]
     assert names(ao.matmul, format="Q4_K", precision="int8") == ["matmul-int8", "matmul-tiled"]
     assert names(ao.matmul, format="q4_k", precision="full") == ["matmul-tiled"]
     assert names(ao.matmul, format="fp8") == names(ao.matmul, format="float16") == ["matmul-tiled"]
@@ -172,6 +172,14 @@ def test_filters():
     assert [f"cpu-{name}" for name in names()] == [kernel.name for kernel in ADAPTER.kernels(None)]
     assert set(ao.kernels(xp=np)) <= set(ao.kernels())
     assert ao.kernels(xp=array_api_strict) == ("portable",)
+
+
+def test_a_kernel_for_unusual_sizes_is_listed(monkeypatch):
+    (dense,) = (kernel for kernel in ADAPTER.kernels(None) if kernel.name == "cpu-matmul-dense")
+    odd = replace(dense, name="odd", refusal=lambda p: None if p.x.shape[-1] == 77 else "it needs K = 77")
+    monkeypatch.setattr(ADAPTER, "kernels", lambda _: [odd])
+    assert ao.kernels(ao.matmul, xp=np) == ("odd", "portable")
+    assert ao.kernels(ao.silu, xp=np) == ("portable",)
 
 
 def test_every_format_has_a_layout_and_kernels():

@@ -28,6 +28,7 @@ from arrayops_jax.primitive import apply
 
 _SLAB = 1 << 22  # Weights that the portable lowering decodes at a time, which keep an accelerator busy,
 _LEAST_SLABS = 8  # and the fewest slabs, so that even a small dense weight never exists.
+_SHORT_SUM = 2048  # Terms that one chain of float32 additions sums within the error bound.
 _LIFT = 2.0**60  # For rows of tiny activations, since XLA flushes subnormal products to zero.
 
 
@@ -180,6 +181,13 @@ class Product(Op):
 
 
 def _dot(a: Array, b: Array, dtype: str | None = None) -> Array:
+    """XLA adds the terms of a product with a vector one by one, and in blocks once it has a second row."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if a.dtype == "float32" and isinstance(k, int) and k > _SHORT_SUM:
+        if m == 1:
+            return _dot(jnp.concat([a, jnp.zeros_like(a)], axis=-2), b, dtype)[..., :1, :]
+        if n == 1:
+            return _dot(a, jnp.concat([b, jnp.zeros_like(b)], axis=-1), dtype)[..., :1]
     return jnp.matmul(a, b.astype(a.dtype), precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
 
 

@@ -64,10 +64,11 @@ def sketch_with(rows: int, op: Call, xp: Namespace, args: tuple[Any, ...], optio
         raise
 
 
-def forecast(call: Sketch, like: Array | None, forced: str | None) -> Forecast:
+def forecast(call: Sketch, like: Array | None, forced: str | None, *, may_refuse: bool = False) -> Forecast:
+    """A `forced` kernel that takes few rows `may_refuse` many, which is an error only once they come."""
     kernels = adapter_for(call.xp).choices(like) if call.problem else ()
     reasons = refusals(kernels, call.problem)
-    name = choose(reasons, forced)
+    name = "" if may_refuse and forced and reasons[forced] else choose(reasons, forced)
     errors = [kernel.error(call.problem) for kernel in kernels if kernel.name == name and kernel.error]
     results = tuple(Form(*form_of(x)[:2]) for x in call.results)
     bound = max([costs.error_bound(call), *errors])

@@ -1,6 +1,6 @@
 """Which kernels and layouts there are. A filter asks each kernel's own refusal about some typical calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import product
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arrayops._adapters import Kernel
 from arrayops._arrays import FLOATS, INTEGERS, Array, DType, Namespace, Shape, namespace_of
 from arrayops._dispatch import Call
 from arrayops._formats import FORMATS, PACKED, Format, Scheme, find_format
@@ -26,7 +27,8 @@ from arrayops._problems import Problem
 from arrayops._quantized import QuantizedArray
 
 _ROWS = (1, 4096)
-_SIDE = 1024  # Of a weight.
+_SIDE = 1024  # Of a weight,
+_THIN = 16  # and of a small dense one.
 _LONG = 1 << 16  # A row that is worth a kernel to any adapter.
 
 
@@ -56,8 +58,19 @@ def kernels(
     found = [kernel for adapter in adapters for kernel in adapter.choices(None)]
     if any(condition is not None for condition in (op, format, dtype, precision)):
         problems = [problem for each in ops for problem in _problems(each, chosen, name, precision)]
-        found = [k for k in found if any(isinstance(p, k.solves) and k.refusal(p) is None for p in problems)]
+        found = [kernel for kernel in found if _suits(kernel, problems)]
     return (*dict.fromkeys(kernel.name for kernel in found), PORTABLE)
+
+
+def _suits(kernel: Kernel[Any, Any], problems: list[Problem]) -> bool:
+    """A kernel that takes no typical call at all cannot be told apart, and so passes for its whole kind."""
+
+    def takes_any(problems: Iterable[Problem]) -> bool:
+        return any(isinstance(p, kernel.solves) and kernel.refusal(p) is None for p in problems)
+
+    if not any(isinstance(problem, kernel.solves) for problem in problems):
+        return False
+    return takes_any(problems) or not takes_any(p for op in OPS for p in _problems(op, None, None, None))
 
 
 def layouts(format: str | Scheme, /) -> tuple[str, ...]:
@@ -100,10 +113,11 @@ def _calls(
     formats = [format] if format else [*FORMATS.values(), *PACKED.values()]
     weights = (_weight(each, dtype) for each in formats if dtype in FLOATS)
     if op is matmul:
-        operands = [*(q.mT for q in weights), *([] if format else [_dense((_SIDE, _SIDE), dtype)])]
+        dense = [] if format else [_dense((side, side), dtype) for side in (_SIDE, _THIN)]
+        operands = [*(q.mT for q in weights), *dense]
         result = "int32" if dtype in INTEGERS and dtype.endswith("8") else None
         for w, rows, each in product(operands, _ROWS, [precision] if precision else PRECISIONS):
-            yield (_dense((rows, _SIDE), dtype), w), {"precision": each, "dtype": result}
+            yield (_dense((rows, w.shape[0]), dtype), w), {"precision": each, "dtype": result}
     elif op is dequantize:
         yield from (((q,), {}) for q in weights)
     elif op is take:

@@ -149,53 +149,55 @@ def plan(op: Call, /, *args: Any, kernel: str | None = None, **options: Any) -> 
         >>> results = [p(chunk, q.mT) for chunk in chunks]
     """
     op = known_op(op)
-    signature = inspect.signature(op)
-    try:
-        bound = signature.bind(*args, **options)
-    except TypeError as error:
-        raise TypeError(f"cannot plan {op.__name__}: {error}") from None
-    bound.apply_defaults()
-    positional = len(bound.args)
-    operands = {k: x for i, (k, x) in enumerate(bound.arguments.items()) if i < positional or k in _OPERANDS}
-    fixed = {name: x for name, x in bound.kwargs.items() if name not in operands}
+    positional, operands, fixed = _sorted_out(op, args, options)
     forms = {name: form_of(x) for name, x in operands.items()}
-    xp, like = home(*operands.values())
-    is_open = any(None in (form.shape or ()) for form in forms.values())
-    calls = [sketch_with(rows, op, xp, args, options) for rows in (_FEW, _MANY)[: 1 + is_open]]
-    entry = calls[0].entry
-    assert entry
-    planner = _Planner(op, forms, positional, fixed, entry.planner, entry.options, kernel)
     kept = {name: x for name, x in list(operands.items())[len(args) :] if not isinstance(x, Spec)}
-    made = Plan(_function(planner, kept, {*options}, len(args), len(entry.operands)))
-    made._xp, made._forced = xp, kernel is not None
-    made._forecasts = [forecast(calls[0], like, kernel), *(_or_refused(c, like, kernel) for c in calls[1:])]
-    shown = [str(form) for form in list(forms.values())[: len(args)]]
-    shown += [
-        f"{name}={forms[name] if forms.get(name, Form()).dtype else _shown(x)}" for name, x in options.items()
-    ]
-    made._title = f"{op.__name__}({', '.join(shown)})"
-    values = [id(x) if forms[name].dtype else x for name, x in kept.items()]
-    settings = [_comparable(name, x) for name, x in fixed.items()]
-    made._key = op, xp, kernel, *forms.values(), *values, *settings, *made._forecasts
+    xp, like = home(*operands.values())
+    few = sketch_with(_FEW, op, xp, args, options)
+    forecasts = [forecast(few, like, kernel)]
+    if any(None in (form.shape or ()) for form in forms.values()):
+        forecasts.append(forecast(sketch_with(_MANY, op, xp, args, options), like, kernel, may_refuse=True))
+    assert few.entry
+    planner = _Planner(op, forms, positional, fixed, few.entry.planner, few.entry.options, kernel)
+    made = Plan(_function(planner, kept, set(options), len(args), len(few.operands)))
+    made._xp, made._forced, made._forecasts = xp, kernel is not None, forecasts
+    made._title = _title(op, args, options)
+    values = (_comparable(name, x) for name, x in (kept | fixed).items())
+    made._key = op, xp, kernel, *forms.values(), *values, *forecasts
     return made
 
 
-def _or_refused(call: Any, like: Any, kernel: str | None) -> Forecast:
-    """A forced kernel may take few rows and not many. That is an error only once they come."""
+def _sorted_out(
+    op: Call, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[int, dict[str, Any], dict[str, Any]]:
+    """With defaults filled in: how many operands are positional, all the operands, and the other options."""
     try:
-        return forecast(call, like, kernel)
-    except ValueError:
-        return forecast(call, like, None)._replace(kernel="")
+        bound = inspect.signature(op).bind(*args, **options)
+    except TypeError as error:
+        raise TypeError(f"cannot plan {op.__name__}: {error}") from None
+    bound.apply_defaults()
+    fixed = {name: x for name, x in bound.kwargs.items() if name not in _OPERANDS}
+    return len(bound.args), {name: x for name, x in bound.arguments.items() if name not in fixed}, fixed
 
 
-def _shown(option: Any) -> str:
-    return str(getattr(option, "__name__", repr(option)))
+def _title(op: Call, args: tuple[Any, ...], options: dict[str, Any]) -> str:
+    def shown(name: str, x: Any) -> object:
+        return form_of(x) if _is_array(name, x) else getattr(x, "__name__", repr(x))
+
+    parts = [*(str(form_of(x)) for x in args), *(f"{name}={shown(name, x)}" for name, x in options.items())]
+    return f"{op.__name__}({', '.join(parts)})"
 
 
-def _comparable(name: str, option: Any) -> Hashable:
-    if option is None or name not in ("dtype", "activation"):
-        return option  # type: ignore[no-any-return]
-    return name_of(option) if name == "dtype" else activation_key(option)
+def _is_array(name: str, option: Any) -> bool:
+    return name in _OPERANDS and form_of(option).dtype is not None
+
+
+def _comparable(name: str, option: Any) -> Any:
+    if _is_array(name, option):
+        return id(option)  # The plan keeps it alive.
+    if name == "dtype" and option is not None:
+        return name_of(option)
+    return activation_key(option) if name == "activation" else option
 
 
 def _function(planner: _Planner, kept: dict[str, Any], named: set[str], given: int, count: int) -> Call:

@@ -54,6 +54,15 @@ def on_accelerator(xp):
     return xp.ones(1).__dlpack_device__()[0] != _DLPACK_CPU
 
 
+def flushes(xp, op, *args):
+    """Whether the call is left to XLA on a CPU, where it reads a subnormal operand as zero."""
+    return ao.plan(op, *args).kernel.startswith("xla-") and not on_accelerator(xp)
+
+
+def without_subnormals(xp, x, dtype="float32"):
+    return array(xp, np.where(np.abs(host(x)) < np.finfo(np.float32).smallest_normal, 0, host(x)), dtype)
+
+
 def numpy_only(xp, reason):
     if not array_api_compat.is_numpy_namespace(xp):
         pytest.skip(f"only NumPy {reason}")

@@ -9,11 +9,12 @@ from arrayops_conformance.arrays import (
     UNUSUAL_MEMORY,
     array,
     dtype_of,
+    flushes,
     host,
     host_dtype,
     in_unusual_memory,
     normal,
-    on_accelerator,
+    without_subnormals,
 )
 from arrayops_conformance.bounds import DENSE, ULPS, assert_dense, assert_same, ulps
 from arrayops_conformance.oracles import MAPS, expected
@@ -50,11 +51,9 @@ def test_values_at_any_size(xp, rng, op, dtype):
 @pytest.mark.parametrize("op", BOUNDED)
 def test_every_element_is_within_its_bound(xp, op, dtype):
     x = array(xp, sweep(dtype))
-    on_xla = ao.plan(getattr(ao, op), x).kernel == "xla-fused"
-    if on_xla and op == "erf" and not on_accelerator(xp):  # There XLA's own reads a subnormal as zero.
-        x = array(xp, np.where(np.abs(host(x)) < np.finfo(np.float32).smallest_normal, 0, host(x)), dtype)
+    x = without_subnormals(xp, x, dtype) if op == "erf" and flushes(xp, ao.erf, x) else x
     got = getattr(ao, op)(x)
-    by_xla = on_xla and dtype == "float32" and op != "sigmoid"
+    by_xla = ao.plan(getattr(ao, op), x).kernel == "xla-fused" and dtype == "float32" and op != "sigmoid"
     assert ulps(got, expected(op, host(x)), dtype).max() <= (XLA_ULPS if by_xla else ULPS[dtype])
     assert host(got).min() >= (0 if op == "sigmoid" else -1)
     assert host(got).max() <= 1

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import FLOATS, array, dtype_of, host, host_dtype, in_unusual_memory, normal
+from arrayops_conformance.arrays import (
+    FLOATS,
+    array,
+    dtype_of,
+    flushes,
+    host,
+    host_dtype,
+    in_unusual_memory,
+    normal,
+)
 from arrayops_conformance.bounds import assert_same
 from arrayops_conformance.weights import (
     FORMATS,
@@ -62,6 +71,8 @@ def test_every_stored_scale(xp, rng, format, scale_bytes):
     with np.errstate(all="ignore"):
         want = gguf_values(blocks, format)
     q = ao.from_bytes(array(xp, blocks), format, shape)
+    if format == "mxfp4" and flushes(xp, ao.dequantize, q):
+        want[:2] = 0  # Their scales are subnormal.
     assert_same(ao.dequantize(q), want)
     assert q.to_bytes() == blocks.tobytes()
 

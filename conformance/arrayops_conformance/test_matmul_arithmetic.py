@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import array, host, normal
+from arrayops_conformance.arrays import array, flushes, host, normal, without_subnormals
 from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.weights import weight
 
@@ -84,6 +84,7 @@ def test_extreme_8_bit_codes_do_not_saturate(xp, rng, sizes, precision):
 def test_activations_at_any_scale(xp, rng, sizes, size, precision):
     m, n, k = sizes
     (q, values), x = weight(xp, rng, (n + 16, k)), array(xp, size * rng.standard_normal((m, k)), "float32")
+    x = without_subnormals(xp, x) if flushes(xp, ao.matmul, x, q.mT) else x
     assert_product(ao.matmul(x, q.mT, precision=precision), host(x), values.mT, precision=precision)
 
 
