@@ -124,5 +124,5 @@ def _cell(op, xp, args):
     dtype = (
         dense[0] if dense and op == "matmul" else args[0] if hasattr(args[0], "dtype") else owners[0]
     ).dtype
-    name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
+    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
     return f"{op}, quantized" if quantized and op in ("matmul", "take", "dequantize") else op, name
