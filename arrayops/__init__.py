@@ -2,11 +2,13 @@
 
 from arrayops._formats import Scheme, formats
 from arrayops._io import FormatError, load, save
+from arrayops._namespace import array_namespace
+from arrayops._ops.assigning import assign
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import erf, gelu, leaky_relu, lookup, multiply, relu, sigmoid, silu, tanh
 from arrayops._ops.encoding import quantize
 from arrayops._ops.indexing import take
-from arrayops._ops.joining import assign, concat
+from arrayops._ops.joining import concat, split, stack, tile
 from arrayops._ops.matmul import matmul
 from arrayops._ops.moving import to_device
 from arrayops._ops.packing import from_bytes, pack
@@ -20,6 +22,7 @@ __all__ = [
     "FormatError",
     "QuantizedArray",
     "Scheme",
+    "array_namespace",
     "assign",
     "concat",
     "dequantize",
@@ -50,8 +53,11 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "split",
+    "stack",
     "sum",
     "take",
     "tanh",
+    "tile",
     "to_device",
 ]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 import array_api_compat
 import numpy as np
 
+from arrayops._storage import Chunks, Memory
+
 if TYPE_CHECKING:
     from arrayops._problems import Problem
     from arrayops._quantized import QuantizedArray
@@ -74,11 +76,36 @@ class Adapter(Generic[ProgramT]):
         piece: Otherwise, how many times a CPU's cache those pieces should be.
         splice: If given, `(target, source, starts)` gives `target` with a block of the same dtype and rank
             written at `starts`, or unchanged if it does not fit there. It is needed for traced positions.
+        memory: If given, quantized rows move in one pass.
+        chunks: If given, ops run chunk by chunk, on the kernels of the chunks' library.
     """
 
     fuses = False
     piece = 1
     splice: Call | None = None
+    memory: Memory | None = None
+    chunks: Chunks | None = None
+
+    # Where the framework strays from the standard
+
+    def repairs(self) -> dict[str, Any]:
+        """Members that its namespace lacks or gets wrong, by name."""
+        return {}
+
+    def index(self, x: Array, key: Any) -> Array:
+        return x[key]
+
+    def is_writeable(self, x: Array) -> bool:
+        return bool(array_api_compat.is_writeable_array(x))
+
+    def write(self, target: Array, key: Any, values: Any) -> Array:
+        """`target` with `values` at `key`: itself if it is writeable, and otherwise a copy."""
+        if self.is_writeable(target):
+            target[key] = values
+            return target
+        from array_api_extra import at  # Only immutable arrays pay for this import.
+
+        return at(target, key).set(values, copy=True)
 
     # Running
 
@@ -159,6 +186,14 @@ class Adapter(Generic[ProgramT]):
 
     def to_host(self, x: Array) -> np.ndarray:
         return np.from_dlpack(x, device="cpu")
+
+    def export(self, x: Array) -> Array | None:
+        """`x`, or a compact copy, if it is on one CUDA device and DLPack can lend it to another framework."""
+        return None
+
+    def borrow(self, x: Array) -> Array | None:
+        """An array on the memory of what another adapter has exported, or None if there is no way."""
+        return None
 
     def put(self, x: Array, xp: Namespace, device: Any) -> Array:
         """A NumPy array or one of the framework's own on `device`, or where it is or by default if None."""

@@ -126,6 +126,15 @@ def along(axis: int, key: object) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, key, ...)
 
 
+def as_slice(entries: range) -> slice:
+    """The one slice for these entries, with its ends inside the axis, as the standard requires."""
+    if not entries:
+        return slice(0, 0, 1)
+    step = entries.step if len(entries) > 1 else 1
+    stop = entries[-1] + (1 if step > 0 else -1)
+    return slice(entries[0], stop if stop >= 0 else None, step)
+
+
 def constant(values: Any, *, like: Array) -> Array:
     """Host `values` beside the array `like`."""
     return adapter_of(like).constant(values, namespace_of(like), like)
@@ -137,7 +146,9 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
     flat = _widened(xp.reshape(indices, (-1,)))
     if xp.isdtype(flat.dtype, "signed integer"):
         flat = xp.where(flat < 0, flat + x.shape[axis], flat)
-    return xp.reshape(xp.take(x, flat, axis=axis), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    scattered = isinstance(x, np.ndarray) and not (x.flags.c_contiguous and x.flags.aligned)
+    taken = x[along(axis, flat)] if scattered else xp.take(x, flat, axis=axis)  # `take` would copy all of it.
+    return xp.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 def _widened(indices: Array) -> Array:

@@ -3,6 +3,7 @@
 import sys
 from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import array_api_compat
@@ -17,15 +18,32 @@ _namespaces: dict[type, Namespace] = {}
 _adapters: dict[type, Adapter[Any]] = {}
 
 
+class Encoded:
+    """The base of our own array type, which has a namespace and yet belongs to no library."""
+
+    __slots__ = ()
+
+
 def namespace_of(x: Array, *_: Array) -> Namespace:
     """The namespace of dense arrays that are known to belong together."""
     if type(x) not in _namespaces:
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError("masked arrays are not supported: pass `x.filled(value)` or `x.data`")
+        if isinstance(x, Encoded):
+            raise TypeError("expected a dense array, not a quantized one: `dequantize` it first")
         if not array_api_compat.is_array_api_obj(x):
             raise TypeError(f"expected an array, not {type(x).__name__}: pass `numpy.asarray(x)` or the like")
-        _namespaces[type(x)] = array_api_compat.array_namespace(x)
+        _namespaces[type(x)] = _repaired(array_api_compat.array_namespace(x))
     return _namespaces[type(x)]
+
+
+@cache
+def _repaired(xp: Namespace) -> Namespace:
+    if not (repairs := adapter_for(xp).repairs()):
+        return xp
+    module = ModuleType(xp.__name__)
+    vars(module).update(vars(xp) | repairs, __getattr__=partial(getattr, xp))
+    return module
 
 
 def library_name(xp: Namespace) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from functools import lru_cache, wraps
 from itertools import count
 from math import prod
@@ -26,6 +27,7 @@ from arrayops._formats.format import Label
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
 from arrayops._libraries import adapter_of
+from arrayops._operators import Operators
 
 if TYPE_CHECKING:
     from arrayops._ops.parts import Parts
@@ -33,8 +35,10 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
-class QuantizedArray:
+
+class QuantizedArray(Operators):
     """A matrix, or a batch of them, held as codes and scales in another library's arrays.
 
     Make one with `quantize`, `from_bytes`, `from_parts` or `load`, and multiply by it with `x @ q.mT`.
@@ -59,7 +63,7 @@ class QuantizedArray:
         "_transposed",
     )
     _static: Any  # Kept by `flatten`.
-    __array_ufunc__ = None  # NumPy's and CuPy's `@` then defer to ours.
+    __array_ufunc__ = None  # NumPy's and CuPy's operators then defer to ours.
 
     def __init__(
         self,
@@ -192,8 +196,10 @@ class QuantizedArray:
             raise ValueError(f"`T` needs 2 dimensions, not shape {self.shape}: `mT` swaps the last two")
         return self.mT
 
-    def to_device(self, device: Any, /) -> "QuantizedArray":
+    def to_device(self, device: Any, /, *, stream: None = None) -> "QuantizedArray":
         """The same as the function `to_device`."""
+        if stream is not None:
+            raise ValueError(f"stream must be None, not {stream!r}: a move uses the stream that is current")
         moved: QuantizedArray = ao.to_device(self, device)
         return moved
 
@@ -218,16 +224,35 @@ class QuantizedArray:
 
         return getitem(self, key)
 
-    def __matmul__(self, other: Array) -> Array:
-        return ao.matmul(self, other)
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError(
+            "a quantized array has no item assignment: `assign` whole rows, or `dequantize` first"
+        )
 
-    def __rmatmul__(self, other: Array) -> Array:
-        return ao.matmul(other, self)
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Namespace:
+        """The same as `array_namespace(self)`."""
+        xp = ao.array_namespace(self)
+        latest = getattr(xp, "__array_api_version__", _VERSIONS[-1])
+        if api_version not in (None, *_VERSIONS, latest):
+            raise ValueError(f"api_version must be from {_VERSIONS[0]} to {latest}, not {api_version!r}")
+        return xp
 
     def __array__(self, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a quantized array cannot be viewed as a dense one: decoding copies")
         return np.asarray(ao.dequantize(self), dtype)
+
+    def __copy__(self) -> "QuantizedArray":
+        from arrayops._ops.shifting import copied
+
+        return copied(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedArray":
+        if self._signature < 0:  # It carries other leaves than buffers.
+            from arrayops._trees import unflatten
+
+            return unflatten(self._static, deepcopy(self._buffers, memo))
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         from arrayops._ops.packing import reduce

@@ -12,6 +12,7 @@ from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1
 from arrayops._problems import Decode, Encode, Fused, Lookup, Matmul, Problem, Repack, View
 from arrayops._quantized import QuantizedArray
+from arrayops._storage import Chunks, Labelled, Memory
 from arrayops._threads import MAX_THREADS, get_num_threads
 from arrayops._trees import Static, flatten, unflatten
 
@@ -27,17 +28,20 @@ __all__ = [
     "Array",
     "ArrayMaths",
     "Call",
+    "Chunks",
     "Decode",
     "Dispatcher",
     "Encode",
     "Formula",
     "Fused",
     "Kernel",
+    "Labelled",
     "Layout",
     "Leaf",
     "Lookup",
     "Maths",
     "Matmul",
+    "Memory",
     "Piece",
     "Problem",
     "QuantizedArray",

@@ -14,10 +14,23 @@ from arrayops_kernels.cuda.driver import card_of
 from arrayops_kernels.cuda.program import VECTOR
 
 
+class _Memory:
+    def allocate(self, shape: Shape, like: Array) -> Array:
+        return cupy.empty(shape, np.uint8)
+
+    def overwrite(self, target: Array, source: Array, unit: int) -> None:
+        if target.size:
+            target.view(f"u{unit}")[...] = source.view(f"u{unit}")
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        return bool(cupy.may_share_memory(a, b))
+
+
 class CupyAdapter(Adapter[Callable[[Card], Program]]):
     """Work goes to the arrays' device, on the stream that is current there, and nothing waits for it."""
 
     piece = 64
+    memory = _Memory()
 
     def kernels(self, like: Array) -> Sequence[Kernel[Any, Callable[[Card], Program]]]:
         return kernels_for(card_of(like.data.device_id))
@@ -32,8 +45,15 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
         with x.device, graphs.keeping_allocations():
             yield
 
+    def is_writeable(self, x: Array) -> bool:
+        return not _is_borrowed(x)
+
+    def write(self, target: Array, key: Any, values: Any) -> Array:
+        return super().write(_own(target), key, values)
+
     @staticmethod
     def splice(target: Array, source: Array, starts: Sequence[Any]) -> Array:
+        target = _own(target)
         places = list(zip(starts, source.shape, target.shape, strict=True))
         count = max((i + 1 for i, start in enumerate(starts) if isinstance(start, cupy.ndarray)), default=0)
         runs = tuple(slice(start, start + n) for start, n, _ in places[count:])
@@ -87,7 +107,21 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
             host: np.ndarray = x.get()
         return host
 
+    def export(self, x: Array) -> Array | None:
+        """XLA takes no gaps between elements, and its kernels want the alignment that ours do."""
+        if not x.size:
+            return None
+        with x.device:
+            return x if x.flags.c_contiguous and self.is_aligned(x) else x.copy("C")
+
+    def borrow(self, x: Array) -> Array | None:
+        """The stream that is current on the array's device waits until the array is ready."""
+        with cupy.cuda.Device(x.__dlpack_device__()[1]):
+            return cupy.from_dlpack(x)
+
     def put(self, x: Array, xp: Any, device: Any) -> Array:
+        if isinstance(device, str) and device == "cpu":  # As `array_api_compat.to_device` has it.
+            return self.to_host(x) if isinstance(x, cupy.ndarray) else x
         if device is None and isinstance(x, cupy.ndarray):
             return x
         with device if self.owns(device) else cupy.cuda.Device(device):
@@ -100,6 +134,15 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
             return buffer
         with self.beside(buffer):
             return buffer.copy("C")
+
+
+def _is_borrowed(x: Array) -> bool:
+    """CuPy has no read-only arrays, and memory that came through DLPack may be an immutable JAX array's."""
+    return type(x.data.mem).__name__ == "DLPackMemory"
+
+
+def _own(x: Array) -> Array:
+    return x.copy("C") if _is_borrowed(x) else x
 
 
 def _native(x: np.ndarray) -> np.ndarray:

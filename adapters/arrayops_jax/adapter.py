@@ -13,6 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from arrayops.extend import Adapter, Array, Call, Kernel, Problem, QuantizedArray, flatten
 
+_DLPACK_CUDA = 2
+
 
 def inlined(function: Call) -> Call:
     """Compiled when it is called eagerly, and under a trace as if its body stood in the caller."""
@@ -90,6 +92,19 @@ class JaxAdapter(Adapter[Call]):
 
     def to_host(self, x: Array) -> np.ndarray:
         return np.asarray(x)
+
+    def export(self, x: Array) -> Array | None:
+        if isinstance(x, jax.core.Tracer) or not x.size or x.sharding.num_devices > 1:
+            return None
+        on_gpu = next(iter(x.sharding.device_set)).platform == "gpu"
+        return x if on_gpu and x.__dlpack_device__()[0] == _DLPACK_CUDA else None
+
+    def borrow(self, x: Array) -> Array | None:
+        """XLA's stream waits for the lender's current one."""
+        if jax.default_backend() != "gpu":
+            return None
+        with jax.ensure_compile_time_eval():
+            return jnp.from_dlpack(x)
 
     def put(self, x: Array, xp: Any, device: Any) -> Array:
         if isinstance(x, np.ndarray) and not x.dtype.isnative:

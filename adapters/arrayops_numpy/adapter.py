@@ -1,7 +1,7 @@
 """What the core needs to know about NumPy's arrays, and how their outputs are allocated."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from math import gcd, prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,29 @@ if TYPE_CHECKING:
 _ALIGNMENT = 64  # A cache line, so that no vector of a weight straddles two.
 
 
+class _Memory:
+    def allocate(self, shape: Shape, like: Array) -> Array:
+        return _aligned_bytes(shape)
+
+    def overwrite(self, target: Array, source: Array, unit: int) -> None:
+        """A short run is copied as one element, since NumPy's loop over the last axis is slow to start."""
+        if target.size:
+            run = _run(target.shape[-1])
+            target.view(run)[...] = source.view(run)
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        return bool(np.may_share_memory(a, b))
+
+
+@cache
+def _run(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
+
+
 class NumpyAdapter(Adapter["Program"]):
     """The kernels are imported when the first is asked for, since they bring in the compiler."""
 
+    memory = _Memory()
     _compiling = False
     signature = attrgetter("__class__", "shape", "dtype", "strides")  # type: ignore[assignment]
 

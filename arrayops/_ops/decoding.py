@@ -27,6 +27,7 @@ from arrayops._arrays import (
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
+from arrayops._ops import chunked
 from arrayops._ops.permuting import in_order, inverse
 from arrayops._problems import Decode, View, find_kernel, view_of
 from arrayops._quantized import QuantizedArray, beside, namespace_for
@@ -75,6 +76,8 @@ def plan_decoding(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
     problem = Decode(q._layout, weight, n, None if rows is None else view_of(rows), out, (result,))
     if launch := find_kernel(problem, q.buffers[0]):
         return lambda q, rows: launch(*q._buffers, rows)
+    if rows is None and chunked.is_chunked(q.buffers[0]):
+        return partial(chunked.decoded, dequantize, name)
 
     @partial(portable, like=q.buffers[0])
     def definition(q: QuantizedArray, rows: Array | None) -> Array:

@@ -1,6 +1,7 @@
 """Functions of each element. Narrow floats are computed in float32 and rounded once."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -118,7 +119,8 @@ def _plan_multiply(x1: Any, x2: Any) -> Call:
         "complex" in str(getattr(x, "dtype", type(x))) for x in (x1, x2)
     ):
         return fuse(_formulas.multiply, (x1, x2), shape, each=promote(*names))
-    return portable(lambda x1, x2: xp.asarray(x1 * x2), arrays[0])
+    product = xp.multiply if len(arrays) == 2 else operator.mul  # PyTorch's `*` ignores a 0-d array's dtype.
+    return portable(lambda x1, x2: xp.asarray(product(x1, x2)), arrays[0])
 
 
 def _plan_lookup(table: Array, codes: Array) -> Call:

@@ -1,11 +1,13 @@
 """Runs a formula: on a kernel that fuses it, or else on the operands' own library."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from arrayops import _dispatch
 from arrayops._arrays import (
     Array,
     Shape,
@@ -18,7 +20,8 @@ from arrayops._arrays import (
     namespace_of,
 )
 from arrayops._dispatch import Call, portable
-from arrayops._formulas import Formula, Term, width
+from arrayops._formulas import FORMULAS, Formula, Term, width
+from arrayops._ops import chunked
 from arrayops._ops.decoding import dequantize
 from arrayops._problems import Fused, View, find_kernel, operand_view
 from arrayops._quantized import QuantizedArray, namespace_for
@@ -130,6 +133,8 @@ def fuse(
         Fused(formula, spread, axes, wide, finest, tuple(results), tuple(outputs)), arrays[0]
     ):
         return launch
+    if chunked.is_chunked(arrays[0]):
+        return partial(chunked.formula, _plan_chunk, formula, shape, axes, each, rows, keepdims, wide)
 
     def definition(*operands: Any) -> Any:
         like = next(x for x in operands if x is not None and not is_number(x))
@@ -141,6 +146,16 @@ def fuse(
         return values[0] if len(values) == 1 else tuple(values)
 
     return portable(definition, arrays[0])
+
+
+def _plan_chunk(
+    name: str, axes: Shape, each: str | None, rows: str | None, keepdims: bool, *operands: Any
+) -> Call:
+    shape = np.broadcast_shapes(*(x.shape for x in operands if hasattr(x, "shape")))
+    if any(isinstance(x, np.generic) for x in operands):  # A chunk with no axes may be a NumPy scalar.
+        call = partial(_dispatch.run, _plan_chunk, (name, axes, each, rows, keepdims))
+        return lambda *operands: call(*(np.asarray(x) if isinstance(x, np.generic) else x for x in operands))
+    return fuse(FORMULAS[name], operands, shape, axes, each=each, rows=rows, keepdims=keepdims)
 
 
 def _widen(x: Any, like: Array, shape: Shape, dtype: str) -> Array | None:

@@ -12,6 +12,7 @@ from arrayops._arrays import (
     INTEGERS,
     Array,
     DType,
+    as_slice,
     blank,
     cast,
     check_indices,
@@ -24,7 +25,9 @@ from arrayops._arrays import (
     select_safely,
 )
 from arrayops._dispatch import Call
+from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize, plan_decoding, slabs
+from arrayops._ops.shifting import covering_tiles, gathered_rows
 from arrayops._quantized import QuantizedArray, borrowed, namespace_for, on_its_device
 
 Key: TypeAlias = tuple[Any, ...]
@@ -121,7 +124,7 @@ def expand_key(x: Array, key: Any) -> Key | None:
     keys[place : place + 1] = [ALL] * missing
     for i, size in zip([i for i, k in enumerate(keys) if k is not None], x.shape, strict=True):
         if isinstance(keys[i], slice):
-            keys[i] = _as_slice(range(size)[keys[i]])
+            keys[i] = as_slice(range(size)[keys[i]])
         elif entries := listed.get(id(keys[i])):  # They can be checked even where their array cannot.
             check_indices(min(entries), size), check_indices(max(entries), size)
         else:
@@ -141,7 +144,7 @@ def select(x: Array, keys: Key, fill: int = 0) -> Array:
         (i,) = arrays
         return select_safely(select(x, (*keys[:i], ALL, *keys[i + 1 :])), keys[i], _advanced(keys)[0], fill)
     keys, valid = within(x, keys)
-    chosen = x[keys if sum(k is not None for k in keys) == x.ndim else (*keys, ...)]
+    chosen = adapter_of(x).index(x, keys if sum(k is not None for k in keys) == x.ndim else (*keys, ...))
     if valid is None:
         return chosen
     places = _advanced(keys)  # The axes of the arrays come first, unless those are side by side.
@@ -160,15 +163,6 @@ def within(x: Array, keys: Key) -> tuple[Key, Array | None]:
             valid = fits if valid is None else valid & fits
         safe.append(key)
     return tuple(safe), valid
-
-
-def covering_tiles(rows: range, tile: int) -> tuple[slice, slice]:
-    """The run of tiles that holds `rows`, and where those rows lie in it."""
-    if not rows:
-        return slice(0, 0), _as_slice(rows)
-    first, last = min(rows[0], rows[-1]) // tile, max(rows[0], rows[-1]) // tile
-    inside = range(rows.start - first * tile, rows.stop - first * tile, rows.step)
-    return slice(first, last + 1), _as_slice(inside)
 
 
 def _entry(key: Any, x: Array) -> Any:
@@ -206,22 +200,11 @@ def _separable(keys: Key) -> bool:
     return arrays == 0 or (arrays == 1 and places[-1] - places[0] < len(places))
 
 
-def _as_slice(entries: range) -> slice:
-    """The one slice for these entries, with its ends inside the axis, as the standard requires."""
-    if not entries:
-        return slice(0, 0, 1)
-    step = entries.step if len(entries) > 1 else 1
-    stop = entries[-1] + (1 if step > 0 else -1)
-    return slice(entries[0], stop if stop >= 0 else None, step)
-
-
 def _slice_rows(q: QuantizedArray, key: slice) -> QuantizedArray:
     """Shares the buffers if the slice is a run that starts on a tile's edge."""
-    (n, k), layout = q._matrix, q._layout
+    n, k = q._matrix
     rows = range(n)[key]
-    tiles, inside = covering_tiles(rows, layout.rows)
-    buffers = [buffer[..., tiles, :, :] for buffer in q._tiles]
+    tiles, inside = covering_tiles(rows, q._layout.rows)
     if inside != slice(0, len(rows), 1):
-        records = layout.untile(buffers, (tiles.stop - tiles.start) * layout.rows)
-        buffers = layout.tile([part[..., inside, :, :] for part in records])
-    return q._retiled(buffers, (len(rows), k))
+        return q._retiled(gathered_rows([(q, rows)]), (len(rows), k))
+    return q._retiled([buffer[..., tiles, :, :] for buffer in q._tiles], (len(rows), k))

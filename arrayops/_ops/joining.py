@@ -1,39 +1,26 @@
-"""Joining arrays and writing into them. Codes are moved, and never quantized again."""
+"""Joining arrays and cutting them. Codes are moved, and never quantized again."""
 
 import operator
 from collections.abc import Sequence
+from itertools import pairwise
 from math import lcm
-from typing import Any
 
-import array_api_compat
 import numpy as np
 
-from arrayops import _dispatch
 from arrayops._arrays import (
     FLOATS,
     Array,
-    Shape,
+    along,
+    as_slice,
     cast,
-    check_indices,
-    constant,
     dtype_name,
-    is_number,
-    known,
     namespace_of,
     normalize_axis,
     promote,
 )
-from arrayops._dispatch import Call
-from arrayops._libraries import adapter_of
-from arrayops._ops.decoding import dequantize
-from arrayops._ops.indexing import ALL, Key, covering_tiles, expand_key, select, split_key, within
 from arrayops._ops.permuting import check_same_order, spoilt_unless
+from arrayops._ops.shifting import copied, copy_of, covering_tiles, gathered_rows, joined
 from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
-
-_WHOLE_ROWS = (
-    "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: `dequantize` first"
-)
-_NOT_INTEGERS = (slice, list, type(None), type(...))
 
 
 def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:
@@ -41,22 +28,29 @@ def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:
 
     Along their groups, each but the last must end on a block's edge.
     """
+    return _concat(_first("concat", xs), xs, axis)
+
+
+def _first(op: str, xs: Sequence[Array]) -> Array:
     if not isinstance(xs, list | tuple) or not xs:
-        raise TypeError("concat takes a list or a tuple of at least one array")
+        raise TypeError(f"{op} takes a list or a tuple of at least one array")
     for x in xs:
         namespace_for(x)
-    return _concat(xs[0], xs, axis)
+    return xs[0]
+
+
+def _promoted(xs: Sequence[Array]) -> Sequence[Array]:
+    """Dense arrays as the library can join them: it may not know how float16 and bfloat16 mix."""
+    names = [dtype_name(x.dtype, namespace_of(x)) for x in xs]
+    return [cast(x, promote(*names)) for x in xs] if set(names) <= set(FLOATS) else xs
 
 
 @on_its_device
 def _concat(first: Array, xs: Sequence[Array], axis: int | None) -> Array:
     xp = namespace_for(*xs)
     if not any(isinstance(x, QuantizedArray) for x in xs):
-        names = [dtype_name(x.dtype, xp) for x in xs]
-        return xp.concat(
-            [cast(x, promote(*names)) for x in xs] if set(names) <= set(FLOATS) else xs, axis=axis
-        )
-    _check_alike("concat", xs)
+        return xp.concat(_promoted(xs), axis=axis)
+    check_alike("concat", xs)
     if axis is None:
         raise ValueError("flattening would break up the groups: `dequantize` first, or give an axis")
     axis = normalize_axis(axis, first.ndim)
@@ -66,201 +60,132 @@ def _concat(first: Array, xs: Sequence[Array], axis: int | None) -> Array:
     dtype, parts = promote(*(x._dtype for x in xs)), [x.buffers for x in xs]
 
     def join(parts: Sequence[Sequence[Array]], axis: int) -> list[Array]:
-        return [xp.concat(buffers, axis=axis) for buffers in zip(*parts, strict=True)]
+        return [joined(buffers, axis) for buffers in zip(*parts, strict=True)]
 
     if axis < first.ndim - 2:
         return first._with(join(parts, axis), dtype=dtype)
     if axis == first._row_axis:
         xs = [spoilt_unless(check_same_order("concat", first._order, x._order), x) for x in xs]
         if any(x.shape[axis] % layout.rows for x in xs[:-1]):
-            records = join([layout.untile(x._tiles, x.shape[axis]) for x in xs], -3)
-            return first._retiled(layout.tile(records), (total, k), dtype=dtype)
-        return first._retiled(join([x._tiles for x in xs], -3), (total, k), dtype=dtype)
-    sizes, group = [x.shape[axis] for x in xs], first.scheme.group
-    if isinstance(group, str) and len(xs) > 1:
+            tiles = gathered_rows([(x, range(x.shape[axis])) for x in xs])
+        else:
+            tiles = join([x._tiles for x in xs], -3)
+        return first._with([*tiles, *map(copy_of, first.buffers[len(tiles) :])], (total, k), dtype=dtype)
+    sizes = [x.shape[axis] for x in xs]
+    _check_edges("joining", first, sizes)
+    wide = first._with(join([x._tiles for x in xs], -2), (n, total), dtype=dtype)
+    if first._order is None:
+        return wide
+    return wide._ordered(xp.concat([x._order + sum(sizes[:i]) for i, x in enumerate(xs)], axis=-1))
+
+
+def _check_edges(doing: str, q: QuantizedArray, sizes: Sequence[int]) -> None:
+    """Parts of these sizes along the groups must meet where blocks do."""
+    if isinstance(group := q.scheme.group, str) and len(sizes) > 1:
         raise ValueError(
-            f"{first.format} has a scale for each {group}, so rows cannot be joined: `dequantize` first"
+            f"{q.format} has a scale for each {group}, so rows cannot be joined or cut: `dequantize` first"
         )
-    edge = lcm(layout.scheme.span, first.scheme.columns(k))
+    edge = lcm(q._layout.scheme.span, q.scheme.columns(q._matrix[1]))
     if any(size % edge for size in sizes[:-1]):
         raise ValueError(
-            f"joining {first.format} along its groups needs multiples of {edge}, not sizes {sizes}: "
+            f"{doing} {q.format} along its groups needs multiples of {edge}, not sizes {sizes}: "
             "`dequantize` first"
         )
-    joined = first._with(join([x._tiles for x in xs], -2), (n, total), dtype=dtype)
-    if first._order is None:
-        return joined
-    return joined._ordered(xp.concat([x._order + sum(sizes[:i]) for i, x in enumerate(xs)], axis=-1))
 
 
-def assign(
-    target: Array, source: Array, /, *, index: Any = ..., start: Array | int | None = None, axis: int = 0
-) -> Array:
-    """`target` with `target[index]` overwritten by `source`, which broadcasts and may be on the host.
+def stack(xs: Sequence[Array], /, *, axis: int = 0) -> Array:
+    """Join arrays of one shape along a new `axis`. Quantized arrays of one format stay quantized.
 
-    With `start`, only a run along `axis` of `target[index]` is overwritten, as long as `source` is on that
-    axis: `cache = assign(cache, keys, start=position, axis=1)`.
-
-    It works in place where the framework can, so always use the result. A quantized target takes whole
-    rows or matrices of its own format.
-
-    Raises:
-        IndexError: For an index or a run that does not fit.
+    The groups must still run along one of the last two axes, and the new axis cannot follow theirs.
     """
-    if start is not None:
-        leading = () if index is ... else index if isinstance(index, tuple) else (index,)
-        if leading and any(isinstance(k, _NOT_INTEGERS) or getattr(k, "ndim", 0) for k in leading):
-            raise TypeError("beside start, index must be an integer or a tuple of integers")
-        return _dispatch.run(_plan_run, (axis,), target, source, start, *leading)
-    return _assign(target, source, index)
+    return _stack(_first("stack", xs), xs, axis)
 
 
 @on_its_device
-def _assign(target: Array, source: Array, index: Any) -> Array:
-    if isinstance(target, QuantizedArray):
-        return _assign_quantized(target, source, index)
-    namespace_of(target)
-    keys, values = expand_key(target, index), _like(target, source)
-    if keys and not any(getattr(key, "ndim", 0) for key in keys):
-        blind = tuple(0 if hasattr(key, "dtype") else key for key in keys)
-        shape = np.broadcast_to(0, target.shape)[blind].shape
-        while getattr(values, "ndim", 0) > len(shape) and values.shape[0] == 1:
-            values = values[0, ...]
-        _check_broadcast(getattr(values, "shape", ()), shape)
-    with np.errstate(over="ignore"):
-        return _set(target, index, values) if keys is None else _set_safely(target, keys, values)
-
-
-def _check_broadcast(source: Shape, shape: Shape) -> None:
-    pairs = zip(reversed(source), reversed(shape), strict=False)
-    if len(source) > len(shape) or any(n not in (1, full) for n, full in pairs):
-        raise ValueError(f"a source of shape {tuple(source)} does not fit into shape {shape}")
-
-
-def _like(target: Array, source: Array) -> Array:
-    """`source` as a number, or as an array of the target's dtype beside it."""
-    if isinstance(source, np.generic):
-        source = source.item()
-    if is_number(source):
-        kind = np.result_type(type(source)).name
-    else:
-        source = dequantize(source)
-        kind = dtype_name(source.dtype, namespace_of(source))
-    name = dtype_name(target.dtype, namespace_of(target))
-    if kind != name and _rank(kind) > _rank(name):
-        raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
-    with np.errstate(over="ignore"):
-        return source if is_number(source) else _beside(source, target, name)
-
-
-def _rank(dtype: str) -> int:
-    return next(i for i, kind in enumerate(("bool", "int", "float", "complex")) if kind in dtype)
-
-
-def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *leading: Array | int) -> Call:
-    """A cache takes this path for each token and layer, so it checks once all that it can."""
-    namespace_for(target), namespace_for(source)
-    shape = tuple(target.shape[len(leading) :])
-    axis = normalize_axis(axis, len(shape))
-    if source.ndim != len(shape):
-        raise ValueError(f"a run of shape {tuple(source.shape)} does not fit into shape {shape}")
-    before, length, size = (ALL,) * axis, source.shape[axis], shape[axis]
-    _check_broadcast(source.shape, (*shape[:axis], length, *shape[axis + 1 :]))
-    direct = type(target) is type(source) is np.ndarray and target.dtype == source.dtype and not leading
-
-    splice = adapter_of(target.buffers[0] if isinstance(target, QuantizedArray) else target).splice
-
-    def run(target: Array, source: Array, start: Array | int, *leading: Array | int) -> Array:
-        traced = splice is not None and known(start) is None
-        first = 0 if traced else operator.index(start)
-        if not 0 <= first <= size - length:
-            raise IndexError(
-                f"a run from {first} to {first + length} is out of range for an axis of size {size}"
-            )
-        key = (*leading, *before, slice(first, first + length), ...)
-        if direct and not traced and target.flags.writeable:
-            target[key] = source
-            return target
-        if splice and (traced or not isinstance(target, QuantizedArray)):
-            return _splice(target, splice, source, leading, axis, start)
-        return _assign(target, source, key)
-
-    return run
+def _stack(first: Array, xs: Sequence[Array], axis: int) -> Array:
+    xp = namespace_for(*xs)
+    if len({tuple(x.shape) for x in xs}) > 1:
+        raise ValueError(f"stack needs arrays of one shape, not {[tuple(x.shape) for x in xs]}")
+    axis = normalize_axis(axis, first.ndim + 1)
+    if not any(isinstance(x, QuantizedArray) for x in xs):
+        return xp.stack(_promoted(xs), axis=axis)
+    check_alike("stack", xs)
+    if axis <= first.ndim - 2:
+        return concat([x[along(axis, None)] for x in xs], axis=axis)
+    if axis == first.ndim or first._transposed:
+        raise ValueError(f"a new axis {axis} would break up the groups of {first.format}: `dequantize` first")
+    return concat(list(map(rows_as_matrices, xs)), axis=axis)
 
 
 @on_its_device
-def _splice(
-    target: Array, splice: Call, source: Array, leading: Sequence[Any], axis: int, start: Array | int
-) -> Array:
-    for index, size in zip(leading, target.shape, strict=False):
-        check_indices(index, size)
-    starts = [i + size * (i < 0) for i, size in zip(leading, target.shape, strict=False)]
-    axis, starts = axis + len(leading), [*starts, *[0] * axis, start]
+def split(x: Array, parts: int | Sequence[int], /, *, axis: int = 0) -> list[Array]:
+    """`x` cut along `axis`, into a number of equal `parts` or at a list of positions.
 
-    def write(old: Array, new: Array) -> Array:
-        """`new` lacks the leading axes, and broadcasts along all but the run's."""
-        block = [
-            1 if i < len(leading) else new.shape[i - len(leading)] if i == axis else n
-            for i, n in enumerate(old.shape)
-        ]
-        return splice(
-            old, namespace_of(old).broadcast_to(new, tuple(block)), [*starts, *[0] * (old.ndim - axis - 1)]
-        )
+    Parts may share memory with `x`. Those of a quantized array stay quantized, so cuts along its groups must
+    be on the edges of blocks.
 
-    if not isinstance(target, QuantizedArray):
-        return write(target, _like(target, source))
-    _check_alike("assign", [target, source])
-    layout, new = target._layout, _buffers_beside(source, target)
-    stored = list(target._stored.shape)
-    if axis >= target.ndim - 2:
-        if axis != target._row_axis or len(leading) > target.ndim - 2:
-            raise ValueError(_WHOLE_ROWS)
-        axis, starts = target.ndim - 2, [*starts[: target.ndim - 2], start]
-    stored[axis] = source._stored.shape[axis - len(leading)]
-    _check_fit(source, tuple(stored[len(leading) :]))
-    if axis < target.ndim - 2 and source._matrix == target._matrix:
-        return target._with(list(map(write, target.buffers, new)))
-    if target._order is not None:
-        raise ValueError(
-            "rows with permuted columns cannot be assigned at a traced start: `dequantize` first"
-        )
-    records = map(
-        write, layout.untile(target.buffers, target._matrix[0]), layout.untile(new, source._matrix[0])
-    )
-    return target._with(layout.tile(list(records)))
+    Example:
+        >>> q, k, v = ao.split(fused, [4096, 5120])
+    """
+    namespace_for(x)
+    axis = normalize_axis(axis, x.ndim)
+    runs = _runs(x.shape[axis], parts)
+    if not isinstance(x, QuantizedArray) or axis < x.ndim - 2 or axis == x._row_axis or len(runs) == 1:
+        return [x[along(axis, as_slice(run))] for run in runs]
+    if x._order is not None:
+        raise ValueError("permuted columns cannot be cut, since groups lie on both sides: `dequantize` first")
+    _check_edges("cutting", x, [len(run) for run in runs if run])
+    return [_columns(x, run) for run in runs]
 
 
-def _beside(source: Array, target: Array, dtype: str) -> Array:
-    """Only a source on the host moves. It is cast first, as the target's library may lack its dtype."""
-    if array_api_compat.is_numpy_array(source):
-        return constant(cast(source, dtype), like=target)
-    namespace_for(target, source)
-    return cast(source, dtype)
+def _runs(size: int, parts: int | Sequence[int]) -> list[range]:
+    try:
+        if isinstance(parts, list | tuple | range) or (isinstance(parts, np.ndarray) and parts.ndim):
+            cuts = [slice(operator.index(cut)).indices(size)[1] for cut in parts]
+        elif (count := operator.index(parts)) > 0 and size % count == 0:  # type: ignore[arg-type]
+            cuts = [i * size // count for i in range(1, count)]
+        else:
+            raise ValueError(f"an axis of size {size} does not split into {count} equal parts")
+    except TypeError:
+        raise TypeError(f"parts must be an integer or a list of integers, not {parts!r}") from None
+    if cuts != sorted(cuts):
+        raise ValueError(f"the positions to cut at must be in order, not {parts}")
+    return [range(start, stop) for start, stop in pairwise([0, *cuts, size])]
 
 
-def _buffers_beside(source: QuantizedArray, target: QuantizedArray) -> list[Array]:
-    return [_beside(b, target.buffers[0], dtype_name(b.dtype, namespace_of(b))) for b in source.buffers]
+def _columns(q: QuantizedArray, run: range) -> QuantizedArray:
+    """A copy of stored columns that start on the edge of a span."""
+    spans, _ = covering_tiles(run, q._layout.scheme.span)
+    return q._with([copy_of(buffer[..., spans, :]) for buffer in q._tiles], (q._matrix[0], len(run)))
 
 
-def _set_safely(target: Array, keys: Key, values: Array) -> Array:
-    """If an index that could not be checked is out of range, nothing changes."""
-    keys, valid = within(target, keys)
-    if valid is not None:
-        xp, old = namespace_of(target), target[keys]
-        values = xp.where(xp.all(valid), xp.full_like(old, values) if is_number(values) else values, old)
-    return _set(target, keys or ..., values)
+@on_its_device
+def tile(x: Array, reps: int | Sequence[int], /) -> Array:
+    """`x` repeated `reps[i]` times along each axis. The shorter of `reps` and the shape gains leading ones.
+
+    A quantized array stays quantized, so to repeat along its groups, its rows must be whole blocks.
+    """
+    xp = namespace_for(x)
+    try:
+        counts = tuple(map(operator.index, reps if isinstance(reps, list | tuple) else (reps,)))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"reps must be an integer or a tuple of integers, not {reps!r}") from None
+    if min(counts, default=0) < 0:
+        raise ValueError(f"reps must not be negative, not {reps}")
+    if not isinstance(x, QuantizedArray):
+        return xp.tile(x, counts)
+    result = (copied(x) if set(counts) <= {1} else x)[(None,) * (len(counts) - x.ndim)]
+    for axis, count in zip(range(-1, -1 - len(counts), -1), reversed(counts), strict=True):
+        if count > 1:
+            result = concat([result] * count, axis=axis)
+        elif count == 0 and axis == -1 - x._transposed:
+            result = _columns(result._ordered(None), range(0))
+        elif count == 0:
+            result = result[along(axis, slice(0, 0))]
+    return result
 
 
-def _set(target: Array, key: Any, values: Array) -> Array:
-    if array_api_compat.is_writeable_array(target):
-        target[key] = values
-        return target
-    from array_api_extra import at  # Only immutable arrays pay for this import.
-
-    return at(target, key).set(values, copy=True)
-
-
-def _check_alike(op: str, xs: Sequence[Array]) -> None:
+def check_alike(op: str, xs: Sequence[Array]) -> None:
     names = [x.format if isinstance(x, QuantizedArray) else "dense" for x in xs]
     if len(set(names)) > 1:
         raise ValueError(
@@ -281,71 +206,10 @@ def _check_alike(op: str, xs: Sequence[Array]) -> None:
         raise ValueError(f"{op} cannot mix arrays whose groups run along different axes: `dequantize` first")
 
 
-def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any) -> QuantizedArray:
-    if not is_number(source):
-        namespace_for(source)
-    (n, k), layout, keys = target._matrix, target._layout, expand_key(target, index)
-    batch, key, columns = split_key(target, keys) if keys else ((), None, None)
-    if (
-        not isinstance(columns, slice)
-        or columns != slice(0, k, 1)
-        or key is None
-        or getattr(key, "shape", None)
-    ):
-        raise ValueError(_WHOLE_ROWS)
-    if target._order is not None:
-        return _assign_permuted(
-            target, source, index, batch, isinstance(key, slice) and len(range(n)[key]) == n
-        )
-    if not isinstance(key, int | slice):  # A traced row may be in any tile.
-        _check_alike("assign", [target._stored, source])
-        old = layout.untile(target.buffers, n)
-        new = layout.untile(_buffers_beside(source, target), source._matrix[0])
-        return target._with(
-            layout.tile([_assign(a, b, (*batch, key)) for a, b in zip(old, new, strict=True)])
-        )
-    # An integer drops the axis of rows, which leaves the groups along the last axis even of a transpose.
-    _check_alike("assign", [target if isinstance(key, slice) else target._stored, source])
-    rows = range(n)[key if isinstance(key, slice) else slice(key, key + 1 or None)]
-    tiles, inside = covering_tiles(rows, layout.rows)
-    count = (tiles.stop - tiles.start) * layout.rows
-    old = [select(buffer[..., tiles, :, :], batch) for buffer in target.buffers]
-    if isinstance(key, slice):
-        _check_fit(source, (*old[0].shape[:-3], len(rows), k))
-    else:
-        _check_fit(source, (*(old[0].shape[:-3] or (1,)), k))
-        source = _rows_as_matrices(source) if old[0].ndim > 3 else source
-    new = _buffers_beside(source, target)
-    if inside != slice(0, count, 1) or source._matrix[0] != count:
-        # The other rows of these tiles stay: even the padding may be rows of an array that this one views.
-        pairs = zip(layout.untile(old, count), layout.untile(new, source._matrix[0]), strict=True)
-        xp = namespace_of(*old)
-        new = layout.tile([_set(xp.asarray(a, copy=True), (..., inside, ALL, ALL), b) for a, b in pairs])
-    buffers = [_set_safely(a, (*batch, tiles, ALL, ALL), b) for a, b in zip(target.buffers, new, strict=True)]
-    return target if all(map(operator.is_, buffers, target.buffers)) else target._with(buffers)
-
-
-def _assign_permuted(
-    target: QuantizedArray, source: QuantizedArray, index: Any, batch: Key, whole: bool
-) -> QuantizedArray:
-    """`whole` matrices bring their order of columns, and rows must have that of their new neighbours."""
-    _check_alike("assign", [x._stored if isinstance(x, QuantizedArray) else x for x in (target, source)])
-    order, own = _buffers_beside(source, target)[-1][..., 0, 0, :], target._order
-    if not whole and source._matrix[1] == target._matrix[1]:
-        source = spoilt_unless(check_same_order("assign", select(own, batch), order), source)
-    tiled = _assign_quantized(target._ordered(None), source._ordered(None), index)
-    return tiled._ordered(_set_safely(own, (*batch, ALL), order) if whole else own)
-
-
-def _rows_as_matrices(q: QuantizedArray) -> QuantizedArray:
+def rows_as_matrices(q: QuantizedArray) -> QuantizedArray:
     """`q[..., None, :]`."""
     (n, k), layout = q._matrix, q._layout
-    return q._with(layout.tile([rows[..., None, :, :] for rows in layout.untile(q.buffers, n)]), (1, k))
-
-
-def _check_fit(source: QuantizedArray, stored: Shape) -> None:
-    shape = source._stored.shape
-    pairs = zip(reversed(shape[:-1]), reversed(stored[:-1]), strict=False)
-    if len(shape) > len(stored) or shape[-1] != stored[-1] or any(n not in (1, full) for n, full in pairs):
-        shown = (*stored[:-2], *stored[:-3:-1]) if source._transposed else stored
-        raise ValueError(f"a source of shape {source.shape} does not fit into shape {shown}")
+    rows = q._with(layout.tile([rows[..., None, :, :] for rows in layout.untile(q._tiles, n)]), (1, k))
+    if (order := q._order) is None:
+        return rows
+    return rows._ordered(namespace_of(order).broadcast_to(order[..., None, :], (*q._batch, n, k)))

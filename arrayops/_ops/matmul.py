@@ -25,6 +25,7 @@ from arrayops._arrays import (
 )
 from arrayops._dispatch import Call, portable
 from arrayops._ops import products
+from arrayops._ops.chunked import is_chunked
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import activation_key, as_activation
 from arrayops._ops.products import Product
@@ -111,6 +112,8 @@ def _plan(
         definition = portable(partial(products.permuted, product, stored), x)
     elif launch := _kernel(product, x1, x2, scale, bias, index, precision):
         return launch
+    elif is_chunked(x):
+        definition = partial(products.in_chunks, product, partial(_with_options, precision, activation))
     else:
         definition = portable(partial(products.definition, product), x)
 

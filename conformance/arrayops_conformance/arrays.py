@@ -18,7 +18,7 @@ def host_dtype(name):
 
 def dtype_of(xp, name):
     """Skips the test if the library has no such dtype."""
-    if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp):
+    if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp) or is_lazy(xp):
         return host_dtype(name)
     listed = name.endswith("float16") or name in xp.__array_namespace_info__().dtypes()
     if not (listed and hasattr(xp, name)):
@@ -29,9 +29,19 @@ def dtype_of(xp, name):
 def array(xp, values, dtype=None):
     """A copy of host `values` in the library."""
     values = np.array(values, dtype and host_dtype(dtype))
-    if dtype is None and values.dtype == np.int64:  # Indices, which take the library's default.
-        return xp.asarray(values)
-    return xp.asarray(values, dtype=dtype_of(xp, values.dtype.name))
+    indices = dtype is None and values.dtype == np.int64  # They take the library's default.
+    wanted = None if indices else dtype_of(xp, values.dtype.name)
+    if array_api_compat.is_torch_namespace(xp) and values.dtype.name == "bfloat16":
+        values = values.astype(np.float32)
+    x = xp.asarray(values, dtype=wanted)
+    if is_lazy(xp) and values.size:  # Uneven chunks, which end inside tiles and blocks.
+        return x.rechunk({axis: -(-2 * x.shape[axis] // 3) for axis in range(x.ndim)[-2:]})
+    return x
+
+
+def is_lazy(xp):
+    """Whether nothing is computed until a result is asked for, so that no op sees any value."""
+    return array_api_compat.is_dask_namespace(xp)
 
 
 def normal(xp, rng, shape, dtype="float32"):
@@ -51,7 +61,7 @@ def host(x):
 
 
 def on_accelerator(xp):
-    return xp.ones(1).__dlpack_device__()[0] != _DLPACK_CPU
+    return not is_lazy(xp) and xp.ones(1).__dlpack_device__()[0] != _DLPACK_CPU
 
 
 def numpy_only(xp, reason):

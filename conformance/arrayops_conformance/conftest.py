@@ -7,7 +7,7 @@ import array_api_compat
 import numpy as np
 import pytest
 
-from arrayops_conformance.arrays import on_accelerator
+from arrayops_conformance.arrays import is_lazy, on_accelerator
 from arrayops_conformance.modes import HIDING, MODES
 
 KNOWN = ["numpy", "array_api_strict", *(["jax.numpy", "jax.numpy:jit:x64"] if find_spec("jax") else [])]
@@ -46,15 +46,19 @@ def xp(request):
 
 
 @pytest.fixture
-def traced(request):
+def traced(request, xp):
     """Whether ops run inside a compiled function, and so cannot raise on account of any value."""
-    return "jit" in request.node.callspec.params["xp"].split(":")
+    return is_lazy(xp) or "jit" in request.node.callspec.params["xp"].split(":")
 
 
 @pytest.fixture
 def hidden(request, xp):
     """Whether ops do not look at indices, as under a trace or on an accelerator."""
-    return on_accelerator(xp) or not HIDING.isdisjoint(request.node.callspec.params["xp"].split(":"))
+    return (
+        is_lazy(xp)
+        or on_accelerator(xp)
+        or not HIDING.isdisjoint(request.node.callspec.params["xp"].split(":"))
+    )
 
 
 @pytest.fixture

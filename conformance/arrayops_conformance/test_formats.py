@@ -154,7 +154,7 @@ def test_attributes(xp, rng):
     q, values = weight(xp, rng, (3, 17, 33))
     assert (q.shape, q.ndim, q.size, len(q), q.dtype) == (values.shape, 3, values.size, 3, xp.float32)
     assert (q.mT.shape, q.mT.mT.shape, q[0].T.shape) == ((3, 33, 17), q.shape, (33, 17))
-    assert q.device == xp.zeros(1).device
+    assert q.device == array_api_compat.device(xp.zeros(1))
     assert "(3, 17, 33)" in repr(q)
     assert "q4_0" in repr(q)
     np.testing.assert_array_equal(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import arrayops as ao
+from arrayops_conformance.arrays import is_lazy
 from arrayops_conformance.oracles import ORACLES
 from arrayops_conformance.weights import weight
 
@@ -54,6 +55,8 @@ def test_two_frameworks_are_both_named(xp, rng, op):
 
 @pytest.fixture
 def second_device(xp):
+    if is_lazy(xp):
+        pytest.skip("Dask does not place arrays on devices")
     first = xp.ones(1).device
     others = [
         device for device in xp.__array_namespace_info__().devices() if device is not None and device != first

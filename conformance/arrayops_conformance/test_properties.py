@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import arrayops as ao
-from arrayops_conformance.arrays import array, host, normal, numpy_only, on_accelerator
+from arrayops_conformance.arrays import array, host, is_lazy, normal, numpy_only, on_accelerator
 from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.weights import ENCODED, gguf_blocks, weight
 
@@ -20,7 +20,7 @@ def for_any(**strategies):
 
     def decorate(check):
         def test(xp):
-            count = 15 if xp.__name__.startswith("jax") or on_accelerator(xp) else 100
+            count = 15 if xp.__name__.startswith("jax") or on_accelerator(xp) or is_lazy(xp) else 100
             quick = settings(max_examples=count, derandomize=True, database=None, deadline=None)
             quick(given(**strategies)(check))(xp)
 
