@@ -110,7 +110,7 @@ def _opened(function: Call, handle: Call, xp: Namespace) -> Call:
             ):
                 with beside(*args):
                     return handle(xp, function, *args, **options)
-        return function(*args, **options)
+        return function(*args, **options) if options else function(*args)
 
     return call
 

@@ -255,7 +255,7 @@ class QuantizedArray(Operators):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from arrayops._ops.packing import reduce
+        from arrayops._ops.pickling import reduce
 
         return reduce(self)
 

@@ -89,7 +89,9 @@ def parse(arguments: Sequence[str]) -> Options:
         parser.error("generation needs --model FILE.gguf")
     if missing := [path for path in found.model if not path.is_file()]:
         parser.error(f"--model must be a file, not {str(missing[0])!r}")
-    if {"quantized", "formats", "matmul", "moving"} & {*found.suites} and any(len(s) != 2 for s in found.shapes):
+    if {"quantized", "formats", "matmul", "moving"} & {*found.suites} and any(
+        len(s) != 2 for s in found.shapes
+    ):
         parser.error("--shapes of weights are NxK, such as 1536x576")
     return Options(**vars(found))
 

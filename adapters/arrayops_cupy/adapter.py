@@ -22,6 +22,9 @@ class _Memory:
         if target.size:
             target.view(f"u{unit}")[...] = source.view(f"u{unit}")
 
+    def shift(self, target: Array, source: Array, lane: int, unit: int) -> bool:
+        return False
+
     def overlap(self, a: Array, b: Array) -> bool:
         return bool(cupy.may_share_memory(a, b))
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from arrayops_kernels.cpu import Program
 
 _ALIGNMENT = 64  # A cache line, so that no vector of a weight straddles two.
+_WORTH_A_KERNEL = 1 << 16  # Bytes that NumPy shifts in the time that setting up a kernel takes.
 
 
 class _Memory:
@@ -23,9 +24,19 @@ class _Memory:
 
     def overwrite(self, target: Array, source: Array, unit: int) -> None:
         """A short run is copied as one element, since NumPy's loop over the last axis is slow to start."""
-        if target.size:
+        if target.strides[-2] == target.shape[-1]:
+            target[...] = source
+        elif target.size:
             run = _run(target.shape[-1])
             target.view(run)[...] = source.view(run)
+
+    def shift(self, target: Array, source: Array, lane: int, unit: int) -> bool:
+        if target.size < _WORTH_A_KERNEL:
+            return False
+        from arrayops_kernels.cpu.shift import shift
+
+        shift(target, np.broadcast_to(source, (*target.shape[:-3], *source.shape[-3:])), lane, unit)
+        return True
 
     def overlap(self, a: Array, b: Array) -> bool:
         return bool(np.may_share_memory(a, b))

@@ -99,7 +99,7 @@ def streamed(scheme: Scheme) -> Layout:
 
 @cache
 def serial(scheme: Scheme) -> Layout:
-    """The records of `streamed`, one after another in one buffer. Files and pickles depend on this."""
+    """The records of `streamed`, one after another in one buffer. Files depend on this."""
     bits, size = [], 0
     for leaf in streamed(scheme).leaves:
         bits.append(replace(leaf.record.bits[0], at=size))

@@ -147,7 +147,7 @@ def _decode(dequantize: Call, form: _Form, dtype: str, *tiles: Array) -> Array:
 
 
 def sums_across_chunks(x1: Array, x2: Array) -> bool:
-    """Whether a product is of dense arrays whose inner axis is cut, which their own `@` does best."""
+    """Whether a product is of dense arrays whose inner axis is cut, and may be too long to join."""
     if isinstance(x1, QuantizedArray) or isinstance(x2, QuantizedArray):
         return False
     return _chunks(x1).is_cut(x1, -1) or _chunks(x2).is_cut(x2, max(0, x2.ndim - 2))
@@ -163,15 +163,20 @@ def product(
     scale: Any,
     bias: Any,
     index: Array | None,
+    *,
+    terms: bool = False,
 ) -> Array:
-    """A result of `shape`, by `matmul` of each chunk's operands. The weight may come `first`."""
+    """A result of `shape`, by `matmul` of each chunk's operands. The weight may come `first`.
+
+    With `terms`, it has a last axis to sum over, with an entry for each chunk of the inner axis.
+    """
     ranks = (weight.ndim, x.ndim) if first else (x.ndim, weight.ndim)
     outer = [name for name, rank in zip("mn", ranks, strict=True) if rank > 1]
     batch, (mine, its) = shape[: len(shape) - len(outer)], "nm" if first else "mn"
     labels: list[Hashable] = [*range(len(batch)), *outer]
 
     def matrix(operand: Array, name: str) -> list[Hashable]:
-        return _whole(1) if operand.ndim == 1 else ["m", object()] if name == "m" else [object(), "n"]
+        return ["k"] if operand.ndim == 1 else ["m", "k"] if name == "m" else ["k", "n"]
 
     chosen, skipped = ((), 0) if index is None else (tuple(index.shape), 1)
     lined = _lined_up((*chosen, *weight.shape[skipped:-2]), range(len(batch)), batch)
@@ -183,7 +188,10 @@ def product(
     routes: Labelled = index, None if index is None else lined[: len(chosen)]
     if not isinstance(weight, QuantizedArray):
         operands += [_broadcasting(bias, labels, shape), routes, (weight, [*stack, *matrix(weight, its)])]
-        return _map(partial(_multiply, matmul, first, None), operands, labels, dtype, {})
+        run = partial(_multiply, matmul, first, None)
+        if terms:
+            return _map(partial(_as_term, run), operands, [*labels, "k"], dtype, {"k": lambda _: 1})
+        return _map(run, operands, labels, dtype, {})
     # Chunks of tiles give chunks of the result, unless they are summed over or must line up with a bias.
     cut, axis = weight._transposed != first and not getattr(bias, "ndim", 0), labels.index(its)
     operands += [_broadcasting(bias, [object() if name == its else name for name in labels], shape), routes]
@@ -191,6 +199,10 @@ def product(
     run = partial(_multiply, matmul, first, _Form.of(weight, cut=cut))
     result = _map(run, operands, labels, dtype, {its: _TILES_TO_ROWS if cut else shape[axis]})
     return result[along(axis, slice(0, shape[axis]))]
+
+
+def _as_term(run: Call, *operands: Any) -> Array:
+    return run(*operands)[..., None]
 
 
 def _multiply(

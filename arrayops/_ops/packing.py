@@ -88,16 +88,8 @@ def why_no_blocks(q: QuantizedArray) -> str | None:
     return None
 
 
-def reduce(q: QuantizedArray) -> tuple[Any, ...]:
-    """A pickle holds records that do not depend on the layout."""
-    if why_no_blocks(q) is None:
-        return restore, (blocks_of(q), q.format, q._matrix, q._dtype, q._transposed)
-    schemes = q.scheme, q._layout.scheme
-    return restore_records, (records_of(q), q.format, q._matrix, q._dtype, q._transposed, *schemes, q._order)
-
-
 def restore(blocks: Array, format: str, matrix: Shape, dtype: str, transposed: bool) -> QuantizedArray:
-    """The inverse of `blocks_of`. Pickles refer to it by its module and name, so both must stay."""
+    """The inverse of `blocks_of`. Older pickles refer to it by its module and name."""
     source, widen = _blocks(format).layout, _blocks(format).widen
     q = from_layout([_reworked(blocks, widen)], source, label(format, source.scheme), matrix, dtype)
     return q.mT if transposed else q
@@ -113,7 +105,7 @@ def restore_records(
     stored: Scheme,
     order: Array | None,
 ) -> QuantizedArray:
-    """The inverse of `records_of`. Pickles refer to this one too."""
+    """The inverse of `records_of`. Older pickles refer to this one too."""
     q = from_layout([records], serial(stored), label(format, scheme), matrix, dtype)._ordered(order)
     return q.mT if transposed else q
 

@@ -20,7 +20,7 @@ from arrayops._arrays import (
 )
 from arrayops._dispatch import Call
 from arrayops._formulas import Activation
-from arrayops._ops import chunked
+from arrayops._ops import chunked, reductions
 from arrayops._ops.decoding import dequantize, slabs
 from arrayops._ops.fusing import ArrayMaths
 from arrayops._ops.permuting import in_order, inverse
@@ -62,17 +62,21 @@ def in_chunks(
     product: Product, matmul: Call, x1: Array, x2: Array, scale: Any, bias: Any, index: Any
 ) -> Array:
     """For lazy arrays in chunks, each of which gets the `matmul` that `permuted` describes."""
-    if chunked.sums_across_chunks(x1, x2):
-        return definition(product, x1, x2, scale, bias, index)
     (x, weight), valid = (x2, x1) if product.weight_first else (x1, x2), None
     if is_number(index):
         weight, index = weight[int(index), ...], None
     elif index is not None:
         index, valid = in_range(index, weight.shape[0])
-    run = partial(matmul, True, product.dtype)
-    y = chunked.product(
-        run, product.weight_first, product.shape, product.dtype, x, weight, scale, bias, index
-    )
+    form, wide = (product.weight_first, product.shape), product.accumulator
+    if chunked.sums_across_chunks(x1, x2):
+        terms = chunked.product(
+            partial(matmul, False, wide), *form, wide, x, weight, None, None, index, terms=True
+        )
+        y = cast(_finished(product, reductions.sum(terms, axis=-1, dtype=wide), scale, bias), product.dtype)
+    else:
+        y = chunked.product(
+            partial(matmul, True, product.dtype), *form, product.dtype, x, weight, scale, bias, index
+        )
     return y if valid is None else blank(y, valid, weight.ndim - 2 + (x.ndim > 1))
 
 

@@ -6,18 +6,17 @@ their lines, and so a run of rows moves as a few strided copies, of parts of lin
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from math import prod
 from typing import Any
 
 from arrayops import _dispatch
-from arrayops._arrays import Array, Shape, along, as_slice, at_once, namespace_of
+from arrayops._arrays import Array, along, as_slice, namespace_of
 from arrayops._dispatch import Call, portable
-from arrayops._formats.layout import Layout
+from arrayops._formats.layout import TILE_ROWS, Layout
 from arrayops._libraries import adapter_of
 from arrayops._quantized import QuantizedArray, on_its_device
 from arrayops._storage import Memory
 
-_MOVED_AT_ONCE = 1 << 17  # Bytes. Both sides then stay in the second-level cache between the copies.
+_WORD = 4  # Bytes. Every tile is whole words, and starts on one.
 
 
 def covering_tiles(rows: range, tile: int) -> tuple[slice, slice]:
@@ -38,7 +37,7 @@ def joined(buffers: Sequence[Array], axis: int) -> Array:
     shape[axis] = sum(buffer.shape[axis] for buffer in buffers)
     result = memory.allocate(tuple(shape), first)
     for buffer in buffers:
-        memory.overwrite(result[along(axis, slice(start, start + buffer.shape[axis]))], buffer, 4)
+        memory.overwrite(result[along(axis, slice(start, start + buffer.shape[axis]))], buffer, _WORD)
         start += buffer.shape[axis]
     return result
 
@@ -95,36 +94,52 @@ def copy_rows(
     memory: Memory, layout: Layout, targets: Sequence[Array], to: range, sources: Sequence[Array], rows: range
 ) -> None:
     """Write `rows` of the sources' tiles at the rows `to` of the targets'. Batch axes broadcast."""
-    xp, tile = namespace_of(*targets), layout.rows
     for leaf, target, source in zip(layout.leaves, targets, sources, strict=True):
+        if not (rows and target.size):
+            continue
         source = copy_of(source) if memory.overlap(target, source) else source
-        lines: Shape = (leaf.record.size // leaf.unit, tile * leaf.unit)
-        new, old = (xp.reshape(buffer, (*buffer.shape[:-1], *lines)) for buffer in (target, source))
-        step = tile * at_once(target, len(rows), _MOVED_AT_ONCE, prod(target.shape[:-3] + target.shape[-2:]))
-        for start in range(0, len(rows) if target.size else 0, step):
-            piece = to[start : start + step], rows[start : start + step]
-            for first, count in _runs(*piece, tile):
-                views = (
-                    _lanes(x, own[first::tile], count, leaf.unit, tile)
-                    for x, own in zip((new, old), piece, strict=True)
-                )
-                memory.overwrite(*views, leaf.unit)  # type: ignore[call-arg]
+        head, tail = _copy_whole_tiles(memory, leaf.unit, target, to, source, rows)
+        for rest in (slice(0, head), slice(tail, None)):
+            _copy_lanes(memory, leaf.unit, target, to[rest], source, rows[rest])
 
 
-def _runs(to: range, rows: range, tile: int) -> Iterator[tuple[int, int]]:
-    """The first `tile` rows in runs, as a start and a count, that lie side by side on both sides."""
-    end = min(tile, len(rows))
-    edges = (
-        {0, -to.start % tile, -rows.start % tile, len(rows) % tile}
-        if to.step == rows.step == 1
-        else range(end)
-    )
+def _copy_whole_tiles(
+    memory: Memory, unit: int, target: Array, to: range, source: Array, rows: range
+) -> tuple[int, int]:
+    """Where the run of rows that this could move starts and stops."""
+    head = -to.start % TILE_ROWS
+    count = (len(to) - head) // TILE_ROWS
+    if count <= 0 or not to.step == rows.step == 1:
+        return 0, 0
+    start, (first, lane) = to[head] // TILE_ROWS, divmod(rows[head], TILE_ROWS)
+    new, old = target[..., start : start + count, :, :], source[..., first : first + count + bool(lane), :, :]
+    if not lane:
+        memory.overwrite(new, old, _WORD)
+    elif not memory.shift(new, old, lane, unit):
+        return 0, 0
+    return head, head + count * TILE_ROWS
+
+
+def _copy_lanes(memory: Memory, unit: int, target: Array, to: range, source: Array, rows: range) -> None:
+    if not rows:
+        return
+    lines = (target.shape[-1] // (TILE_ROWS * unit), TILE_ROWS * unit)
+    new, old = (buffer.reshape((*buffer.shape[:-1], *lines)) for buffer in (target, source))
+    for first, count in _runs(to, rows):
+        apart = slice(first, None, TILE_ROWS)
+        memory.overwrite(_lanes(new, to[apart], count, unit), _lanes(old, rows[apart], count, unit), unit)
+
+
+def _runs(to: range, rows: range) -> Iterator[tuple[int, int]]:
+    """A tile's worth of the first rows in runs, as a start and a count, that are side by side in both."""
+    end, cuts = min(TILE_ROWS, len(rows)), (0, -to.start, -rows.start, len(rows))
+    edges = {cut % TILE_ROWS for cut in cuts} if to.step == rows.step == 1 else range(end)
     for start, stop in pairwise([*sorted(edge for edge in edges if edge < end), end]):
         yield start, stop - start
 
 
-def _lanes(lines: Array, rows: range, count: int, unit: int, tile: int) -> Array:
+def _lanes(lines: Array, rows: range, count: int, unit: int) -> Array:
     """A view of `count` rows from each of `rows` on, which are whole tiles apart."""
-    (first, lane), step = divmod(rows[0], tile), rows.step // tile
+    (first, lane), step = divmod(rows[0], TILE_ROWS), rows.step // TILE_ROWS
     tiles = as_slice(range(first, first + len(rows) * step, step))
     return lines[..., tiles, :, :, lane * unit : (lane + count) * unit]

@@ -1,4 +1,4 @@
-"""Moving quantized data beside `memcpy`, `take` from tables of two heights, and calls through the namespace."""
+"""Moving quantized data, `take` from tables of two heights, and calls through the namespace."""
 
 import pickle
 from collections.abc import Callable
@@ -43,7 +43,11 @@ def _exactly(values: np.ndarray) -> Expected:
 def _moves(format: str, shape: Shape, options: Options, table: Table) -> None:
     """Each case writes about as many bytes as `q` has, and `memcpy` writes those to memory that is mapped."""
     q, cache, half = random_weight(format, shape), random_weight(format, shape), shape[0] // 32 * 16
-    values, (top, bottom), uneven = ao.dequantize(q), (q[:half], q[half : 2 * half]), ao.split(q, [half + _OFFSET])
+    values, (top, bottom), uneven = (
+        ao.dequantize(q),
+        (q[:half], q[half : 2 * half]),
+        ao.split(q, [half + _OFFSET]),
+    )
     experts, pickled, run = ao.stack([cache, cache]), pickle.dumps(q, protocol=5), q[:-_OFFSET]
     cases: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], np.ndarray]] = {
         "`concat` of whole tiles": (lambda: ao.concat([top, bottom]), _same, values[: 2 * half]),
@@ -52,15 +56,30 @@ def _moves(format: str, shape: Shape, options: Options, table: Table) -> None:
         "`tile`": (lambda: ao.tile(uneven[0], (2, 1)), _same, np.tile(values[: half + _OFFSET], (2, 1))),
         f"`q[{_OFFSET}:]`": (lambda: q[_OFFSET:], _same, values[_OFFSET:]),
         "`assign` of a matrix": (lambda: ao.assign(experts, q, index=1), lambda x: x[1], values),
-        f"`assign` at row {_OFFSET}": (lambda: ao.assign(cache, run, start=_OFFSET), lambda x: x[_OFFSET:], values[:-_OFFSET]),
+        f"`assign` at row {_OFFSET}": (
+            lambda: ao.assign(cache, run, start=_OFFSET),
+            lambda x: x[_OFFSET:],
+            values[:-_OFFSET],
+        ),
         "`pickle.dumps`": (lambda: pickle.dumps(q, protocol=5), pickle.loads, values),
         "`pickle.loads`": (lambda: pickle.loads(pickled), _same, values),
     }
     source, target = np.ones(q.nbytes, np.uint8), np.ones(q.nbytes, np.uint8)
-    memcpy = Contestant("`memcpy`", lambda: np.copyto(target, source), _exactly(np.ones(1)), read=lambda _: target[-1:].astype(np.float32))
+    memcpy = Contestant(
+        "`memcpy`",
+        lambda: np.copyto(target, source),
+        _exactly(np.ones(1)),
+        read=lambda _: target[-1:].astype(np.float32),
+    )
+    plain, ones = pickle.dumps(source, protocol=5), memcpy._replace(name="pickle of a plain array")
+    peers = {
+        "`pickle.dumps`": [ones._replace(run=lambda: pickle.dumps(source, protocol=5))],
+        "`pickle.loads`": [ones._replace(run=lambda: pickle.loads(plain))],
+    }
     for case, (move, read, want) in cases.items():
-        ours, peer = race([Contestant("arrayops", move, _exactly(want), True, read=read), memcpy], options.passes)
-        table.add([format, dimensions(shape), case], ours, peer, _OF_MEMCPY)
+        mover = Contestant("arrayops", move, _exactly(want), ours=True, read=read)
+        ours, rival, *others = race([mover, memcpy, *peers.get(case, ())], options.passes)
+        table.add([format, dimensions(shape), case], ours, rival, _OF_MEMCPY, others)
 
 
 def _same(x: Any) -> Any:
@@ -82,7 +101,8 @@ def _namespace(options: Options, table: Table) -> None:
     xp, want = ao.array_namespace(x, w), product(x, ao.dequantize(w), "float32")
     for name, through, plain, rival, expected, target in (
         ("`xp.matmul`", lambda: xp.matmul(x, w), lambda: ao.matmul(x, w), "`ao.matmul`", want, _SAME),
-        ("`xp.add`", lambda: xp.add(x, x), lambda: np.add(x, x), "`np.add`", _exactly(2 * x), _SAME),
+        ("`xp.add`", lambda: xp.add(x, x), lambda: np.add(x, x), "`np.add`", _exactly(2 * x), None),
     ):
         pair = [Contestant(name, through, expected, ours=True), Contestant(rival, plain, expected)]
-        table.add([f"{name} of 32 elements"], *race(pair, options.passes)[:2], target)  # type: ignore[call-arg]
+        ours, peer = race(pair, options.passes)
+        table.add([f"{name} of 32 elements"], ours, peer, target)

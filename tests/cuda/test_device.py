@@ -213,3 +213,55 @@ def test_arrays_move_between_the_frameworks(cupy, rng):
         q = ao.to_device(q, xp=xp)
         assert_same(q, values, quantized=True)
     assert ao.to_device(q, cupy.cuda.Device(0)).device == cupy.cuda.Device(0)
+
+
+def address(x):
+    return x.unsafe_buffer_pointer() if hasattr(x, "unsafe_buffer_pointer") else x.data.ptr
+
+
+def test_cupy_and_jax_share_memory(cupy, jax, rng):
+    (q, values), x = weight(cupy, rng, (3, 48, 256)), normal(cupy, rng, (4, 256))
+    there = ao.to_device(q, xp=jax.numpy)
+    back = ao.to_device(there, xp=cupy)
+    assert (
+        list(map(address, q.buffers)) == list(map(address, there.buffers)) == list(map(address, back.buffers))
+    )
+    assert_product(ao.to_device(x, jax.devices()[0]) @ there.mT, host(x), values.mT)
+    assert_product(x @ back.mT, host(x), values.mT)
+    assert_same(ao.to_device(q[1:, 16:], xp=jax.numpy), values[1:, 16:], quantized=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32", "bool"])
+def test_any_dense_array_crosses_between_cupy_and_jax(cupy, jax, rng, dtype):
+    values = rng.integers(0, 2, (5, 7))
+    x = array(cupy, values, dtype)
+    for key in (np.s_[...], np.s_[1:], np.s_[::-1, ::2], np.s_[2, 3], np.s_[:0]):
+        there = ao.to_device(x[key], xp=jax.numpy)
+        back = ao.to_device(there, xp=cupy)
+        assert there.dtype == back.dtype == x.dtype
+        assert_same(there, values[key])
+        assert_same(back, values[key])
+
+
+def test_assign_leaves_a_jax_array_that_cupy_borrowed(cupy, jax, rng):
+    (q, values), (source, rows) = weight(jax.numpy, rng, (40, 64)), weight(cupy, rng, (3, 64))
+    want = np.concatenate([values[:5], rows, values[8:]])
+    for frozen, new in ((q, source), (ao.dequantize(q), ao.dequantize(source))):
+        for options in ({"index": np.s_[5:8]}, {"start": 5}, {"start": cupy.asarray(5)}):
+            got = ao.assign(ao.to_device(frozen, xp=cupy), new, **options)
+            assert_same(got, want, quantized=frozen is q)
+            assert_same(ao.dequantize(frozen) * 1, values)  # JAX keeps a host copy of what it has shown once.
+
+
+def test_a_move_waits_for_the_stream_that_fills_the_array(cupy, jax):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.zeros(1 << 26, np.float32)
+        for _ in range(50):
+            x += 1
+        there = ao.to_device(x, xp=jax.numpy)
+        for _ in range(50):
+            there = there + 1
+        back = ao.to_device(there, xp=cupy)
+        extremes = cupy.stack([back.min(), back.max()])
+        stream.synchronize()
+    assert_same(extremes, [100, 100])
