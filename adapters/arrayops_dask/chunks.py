@@ -31,7 +31,7 @@ def map(
     arguments: list[Any] = []
     for x, own in operands:
         if own is not None:
-            x = x.rechunk({axis: -1 for axis, label in enumerate(own) if label not in labels})
+            x = _tidied(x).rechunk({axis: -1 for axis, label in enumerate(own) if label not in labels})
             own = tuple(names.setdefault(label, len(names)) for label in own)
         arguments += [x, own]
     return da.blockwise(
@@ -43,6 +43,13 @@ def map(
         concatenate=True,
         meta=np.empty((0,) * len(labels), dtype),
     )
+
+
+def _tidied(x: Array) -> Array:
+    """With no empty chunks beside others, which Dask fails to line up."""
+    if x.size == 0:
+        return da.empty(x.shape, dtype=x.dtype, chunks=-1)
+    return x.rechunk(tuple(tuple(filter(None, sizes)) for sizes in x.chunks))
 
 
 def at_once(function: Call, operands: Sequence[Any], shape: Sequence[int], dtype: Any) -> Array:
@@ -68,7 +75,9 @@ def index(x: Array, key: Any) -> Array:
 def write(target: Array, key: Any, values: Any) -> Array:
     """The target keeps its graph, which other arrays may share."""
     entries, arrays = _parted(key)
-    if arrays or any(entry is None for entry in entries) or not target.size:
+    if not arrays and not np.broadcast_to(False, target.shape)[key].size:
+        return target
+    if arrays or any(entry is None for entry in entries):
         whole = at_once(partial(_set, entries), [target, values, *arrays], target.shape, target.dtype)
         return whole.rechunk(target.chunks)
     result = target.copy()

@@ -1,6 +1,7 @@
 """What the core needs to know about tensors. It uses their methods, and so never imports PyTorch."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from numbers import Real
 from typing import Any
 
@@ -15,7 +16,7 @@ _ALL = slice(None)
 
 class TorchAdapter(Adapter[None]):
     def repairs(self) -> dict[str, Any]:
-        return {"take_along_axis": _take_along_axis}
+        return {"asarray": _asarray, "take_along_axis": _take_along_axis}
 
     def index(self, x: Array, key: Any) -> Array:
         runs, axes, rest = _forwards(x, key)
@@ -57,6 +58,12 @@ class TorchAdapter(Adapter[None]):
             narrow = x.dtype == ml_dtypes.bfloat16
             x = xp.asarray(x.view(np.int16)).view(xp.bfloat16) if narrow else xp.asarray(x)
         return x if device is None else x.to(device)
+
+
+def _asarray(x: Any, /, **options: Any) -> Array:
+    """A tensor stays in its graph of gradients, of which PyTorch warns unless it is asked to."""
+    tracked = {"requires_grad": True} if getattr(x, "requires_grad", False) else {}
+    return import_module("array_api_compat.torch").asarray(x, **tracked | options)
 
 
 def _take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:

@@ -1,5 +1,8 @@
 """Moving test data between NumPy, where the oracles live, and the library under test."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import array_api_compat
 import ml_dtypes
 import numpy as np
@@ -42,6 +45,13 @@ def array(xp, values, dtype=None):
 def is_lazy(xp):
     """Whether nothing is computed until a result is asked for, so that no op sees any value."""
     return array_api_compat.is_dask_namespace(xp)
+
+
+def with_transposes(xp):
+    """A context in which the library's arrays have `mT`, which the tests use and Dask lacks."""
+    if hasattr(x := xp.ones((1, 1)), "mT"):
+        return nullcontext()
+    return mock.patch.object(type(x), "mT", property(xp.matrix_transpose), create=True)
 
 
 def normal(xp, rng, shape, dtype="float32"):

@@ -7,7 +7,7 @@ import array_api_compat
 import numpy as np
 import pytest
 
-from arrayops_conformance.arrays import is_lazy, on_accelerator
+from arrayops_conformance.arrays import is_lazy, on_accelerator, with_transposes
 from arrayops_conformance.modes import HIDING, MODES
 
 KNOWN = ["numpy", "array_api_strict", *(["jax.numpy", "jax.numpy:jit:x64"] if find_spec("jax") else [])]
@@ -42,7 +42,9 @@ def xp(request):
     with ExitStack() as stack:
         for mode in modes:
             stack.enter_context(MODES[mode]())
-        yield array_api_compat.array_namespace(importlib.import_module(module).asarray(0))
+        namespace = array_api_compat.array_namespace(importlib.import_module(module).asarray(0))
+        stack.enter_context(with_transposes(namespace))
+        yield namespace
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from arrayops_conformance.arrays import (
     host,
     host_dtype,
     in_unusual_memory,
+    is_lazy,
     numpy_only,
 )
 from arrayops_conformance.bounds import assert_same
@@ -214,5 +215,6 @@ def test_index_arrays_out_of_range(xp, rng, hidden, traced, key):
     place = next(i for i, k in enumerate(keys) if k is PAIR)
     bad = in_library(xp, (*keys[:place], np.array([2, 40]), *keys[place + 1 :]))
     values[(slice(None),) * place + (-3,)] = np.nan
-    with nullcontext() if hidden and not traced else pytest.raises(IndexError, match="40 is out of range"):
+    unseen = is_lazy(xp) or (hidden and not traced)  # Indexing is no function for a mode to compile.
+    with nullcontext() if unseen else pytest.raises(IndexError, match="40 is out of range"):
         assert_same(ao.dequantize(q[bad]), values[key])

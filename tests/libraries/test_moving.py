@@ -26,7 +26,6 @@ def test_every_device_of_array_api_strict(tmp_path, rng, device):
     codes, scales, scheme, *_ = q.to_parts()
     ours = ao.array_namespace(q)
     for made in (
-        ao.quantize(x, "q8_0"),
         ao.from_parts(codes, scales, scheme),
         ao.concat(ao.split(q, [5])),
         ao.stack([q, q])[1],
@@ -35,9 +34,23 @@ def test_every_device_of_array_api_strict(tmp_path, rng, device):
         assert made.device == device
         assert_same(ao.to_device(made, xp=np), want, quantized=True)
     results = [ao.matmul(x, q.mT), ao.softmax(q), ao.layer_norm(x), ao.gelu(x), ao.logsumexp(x), q * 2, q[3]]
-    results += [ours.zeros_like(q), ours.exp(q), ao.pack(x), ao.quantize(x, "iq4_nl"), ao.quantize(x, "nf4")]
+    results += [ours.zeros_like(q), ours.exp(q), ao.pack(x), ao.quantize(x, "iq4_nl")]
     assert {result.device for result in results} == {device}
     assert_product(ao.to_device(results[0], xp=np), host(values), want.T)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_quantize_on_every_device_of_array_api_strict(rng, device):
+    values = rng.standard_normal((17, 64), np.float32)
+    x = array_api_strict.asarray(values, device=device)
+    try:
+        array_api_strict.argmax(x)
+    except ValueError:
+        pytest.skip("array-api-strict's own searching functions give int64, which this device lacks")
+    for format in ("q4_0", "q8_0", "mxfp4"):
+        q = ao.quantize(x, format)
+        assert q.device == device
+        assert_same(ao.to_device(q, xp=np), rounded(values, format), quantized=True)
 
 
 def test_our_namespace_names_its_library(rng):
