@@ -188,7 +188,7 @@ class Adapter(Generic[ProgramT]):
         return np.from_dlpack(x, device="cpu")
 
     def export(self, x: Array) -> Array | None:
-        """`x`, or a compact copy, if it is on one CUDA device and DLPack can lend it to another framework."""
+        """`x` or a compact copy, if DLPack can lend it from one CUDA device. It is called `beside` `x`."""
         return None
 
     def borrow(self, x: Array) -> Array | None:

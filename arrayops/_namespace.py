@@ -17,18 +17,7 @@ from arrayops._ops.shifting import copied
 from arrayops._quantized import QuantizedArray, beside, borrowed
 
 _EXTENSIONS = ("linalg", "fft")
-_TAKE_NO_ARRAY = {
-    "arange",
-    "empty",
-    "eye",
-    "full",
-    "isdtype",
-    "linspace",
-    "ones",
-    "zeros",
-    "fftfreq",
-    "rfftfreq",
-}
+_TAKE_NO_ARRAY = ("arange", "empty", "eye", "full", "isdtype", "linspace", "ones", "zeros")
 _MAY_HOLD_QUANTIZED = frozenset({QuantizedArray, list, tuple})
 
 _by_type: dict[type, Namespace] = {}
@@ -87,7 +76,9 @@ def _module(name: str, source: Any, xp: Namespace, ours: Mapping[str, Any]) -> M
         if member in _EXTENSIONS and isinstance(value, ModuleType):
             shared = {"matmul": ours["matmul"]} if member == "linalg" else {}
             value = _module(f"{name}.{member}", value, xp, shared)
-        elif callable(value) and not isinstance(value, type) and member not in _TAKE_NO_ARRAY:
+        elif member in _SPECIAL or (
+            callable(value) and not isinstance(value, type) and member not in _TAKE_NO_ARRAY
+        ):
             value = _opened(value, _SPECIAL.get(member, _decoding), xp)
         setattr(module, member, value)
         return value

@@ -7,6 +7,8 @@ Labelled: TypeAlias = tuple[
     Any, Sequence[Hashable] | None
 ]  # An array and a label for each axis, or a number.
 
+DLPACK_CUDA = 2  # The type of device that `__dlpack_device__` gives for a GPU's own memory.
+
 
 class Memory(Protocol):
     """For a framework whose slices are views, which can be written. All arrays here are uint8."""

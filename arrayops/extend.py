@@ -12,12 +12,13 @@ from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1
 from arrayops._problems import Decode, Encode, Fused, Lookup, Matmul, Problem, Repack, View
 from arrayops._quantized import QuantizedArray
-from arrayops._storage import Chunks, Labelled, Memory
+from arrayops._storage import DLPACK_CUDA, Chunks, Labelled, Memory
 from arrayops._threads import MAX_THREADS, get_num_threads
 from arrayops._trees import Static, flatten, unflatten
 
 __all__ = [
     "CHUNK",
+    "DLPACK_CUDA",
     "EXPM1",
     "FLOATS",
     "FORMULAS",

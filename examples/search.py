@@ -20,7 +20,7 @@ _TOPICS, _SPREAD = 64, 0.7  # Made-up embeddings lie around topics, as real ones
 
 
 def top_k(queries: Array, table: Array, k: int) -> Array:
-    """For each query, the `k` rows of a dense or quantized table with the largest dot products, best first."""
+    """For each query, the `k` rows of a dense or quantized table with the largest products, best first."""
     xp = ao.array_namespace(queries, table)
     starts, scores, rows = range(0, table.shape[0], _BLOCK), [], []
     for start, block in zip(starts, xp.split(table, starts[1:]), strict=True):

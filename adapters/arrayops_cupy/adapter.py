@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from arrayops.extend import Adapter, Array, Call, Kernel, Problem, Shape
+from arrayops.extend import DLPACK_CUDA, Adapter, Array, Call, Kernel, Problem, Shape
 from arrayops_cupy import graphs
 from arrayops_kernels.cuda import Card, Program, kernels_for
 from arrayops_kernels.cuda.driver import card_of
@@ -112,10 +112,9 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
 
     def export(self, x: Array) -> Array | None:
         """XLA takes no gaps between elements, and its kernels want the alignment that ours do."""
-        if not x.size:
+        if not x.size or x.__dlpack_device__()[0] != DLPACK_CUDA:
             return None
-        with x.device:
-            return x if x.flags.c_contiguous and self.is_aligned(x) else x.copy("C")
+        return x if x.flags.c_contiguous and self.is_aligned(x) else x.copy("C")
 
     def borrow(self, x: Array) -> Array | None:
         """The stream that is current on the array's device waits until the array is ready."""

@@ -31,7 +31,7 @@ class DaskAdapter(Adapter[None]):
     def write(self, target: Array, key: Any, values: Any) -> Array:
         return self.chunks.write(target, key, values)
 
-    def splice(self, target: Array, source: Array, starts: Sequence[Any]) -> Array:  # type: ignore[override]
+    def splice(self, target: Array, source: Array, starts: Sequence[Any]) -> Array:
         return self.chunks.splice(target, source, starts)
 
     def signature(self, x: Array) -> Hashable:

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from math import isnan
 from typing import Any
 
 import dask.array as da
@@ -31,7 +32,7 @@ def map(
     arguments: list[Any] = []
     for x, own in operands:
         if own is not None:
-            x = _tidied(x).rechunk({axis: -1 for axis, label in enumerate(own) if label not in labels})
+            x = tidied(x).rechunk({axis: -1 for axis, label in enumerate(own) if label not in labels})
             own = tuple(names.setdefault(label, len(names)) for label in own)
         arguments += [x, own]
     return da.blockwise(
@@ -45,8 +46,10 @@ def map(
     )
 
 
-def _tidied(x: Array) -> Array:
+def tidied(x: Array) -> Array:
     """With no empty chunks beside others, which Dask fails to line up."""
+    if isnan(x.size):
+        return x
     if x.size == 0:
         return da.empty(x.shape, dtype=x.dtype, chunks=-1)
     return x.rechunk(tuple(tuple(filter(None, sizes)) for sizes in x.chunks))

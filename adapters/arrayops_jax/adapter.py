@@ -11,9 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from arrayops.extend import Adapter, Array, Call, Kernel, Problem, QuantizedArray, flatten
-
-_DLPACK_CUDA = 2
+from arrayops.extend import DLPACK_CUDA, Adapter, Array, Call, Kernel, Problem, QuantizedArray, flatten
 
 
 def inlined(function: Call) -> Call:
@@ -97,7 +95,7 @@ class JaxAdapter(Adapter[Call]):
         if isinstance(x, jax.core.Tracer) or not x.size or x.sharding.num_devices > 1:
             return None
         on_gpu = next(iter(x.sharding.device_set)).platform == "gpu"
-        return x if on_gpu and x.__dlpack_device__()[0] == _DLPACK_CUDA else None
+        return x if on_gpu and x.__dlpack_device__()[0] == DLPACK_CUDA else None
 
     def borrow(self, x: Array) -> Array | None:
         """XLA's stream waits for the lender's current one."""

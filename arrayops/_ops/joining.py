@@ -167,7 +167,7 @@ def tile(x: Array, reps: int | Sequence[int], /) -> Array:
     """
     xp = namespace_for(x)
     try:
-        counts = tuple(map(operator.index, reps if isinstance(reps, list | tuple) else (reps,)))  # type: ignore[arg-type]
+        counts = tuple(map(operator.index, reps if isinstance(reps, list | tuple) else (reps,)))
     except TypeError:
         raise TypeError(f"reps must be an integer or a tuple of integers, not {reps!r}") from None
     if min(counts, default=0) < 0:

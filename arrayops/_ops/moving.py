@@ -6,7 +6,7 @@ import numpy as np
 
 from arrayops._adapters import Array, Namespace
 from arrayops._libraries import adapter_for, adapter_of, adapters_in_use, library_name
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._quantized import QuantizedArray, beside, namespace_for
 
 
 def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None, layout: str | None = None) -> Array:
@@ -32,8 +32,9 @@ def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None, layout: 
 
     def move(array: Array, device: Any) -> Array:
         if not stays:
-            lent = adapter_of(array).export(array)
-            shared = None if lent is None else adapter.borrow(lent)
+            with beside(array):
+                lent = adapter_of(array).export(array)
+                shared = None if lent is None else adapter.borrow(lent)
             array = on_host(array) if shared is None else shared
         return adapter.put(array, xp or source, device)
 

@@ -59,7 +59,8 @@ def gathered_rows(parts: Sequence[tuple[QuantizedArray, range]]) -> Sequence[Arr
     first = parts[0][0]
     layout, like, n = first._layout, first.buffers[0], sum(len(rows) for _, rows in parts)
     if (memory := adapter_of(like).memory) is None:
-        return _dispatch.run(_plan_gather, tuple(rows for _, rows in parts), *(q for q, _ in parts))
+        arrays, ranges = zip(*parts, strict=True)
+        return list(_dispatch.run(_plan_gather, ranges, *arrays))
     shapes, start = layout.shapes((*first._batch, n, first._matrix[1])), 0
     tiles = [memory.allocate(shape, like) for shape in shapes]
     for buffer in tiles if n % layout.rows else ():
@@ -72,7 +73,8 @@ def gathered_rows(parts: Sequence[tuple[QuantizedArray, range]]) -> Sequence[Arr
 
 def _plan_gather(*arguments: Any) -> Call:
     """The arguments are a range for each array, and then the arrays."""
-    ranges, first = arguments[: len(arguments) // 2], arguments[-1]
+    ranges = arguments[: len(arguments) // 2]
+    first: QuantizedArray = arguments[-1]
     layout, xp = first._layout, namespace_of(*first.buffers)
 
     def records(q: QuantizedArray, rows: range) -> list[Array]:

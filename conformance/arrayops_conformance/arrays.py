@@ -79,6 +79,11 @@ def numpy_only(xp, reason):
         pytest.skip(f"only NumPy {reason}")
 
 
+def only_if_asked(request, reason):
+    if not request.config.getoption("xp", None):
+        pytest.skip(f"{reason}, so this waits for `--xp`")
+
+
 def in_unusual_memory(xp, values, kind):
     """Host `values` in the library, lying in memory in one of the `UNUSUAL_MEMORY` ways."""
     if kind == "transposed":

@@ -8,17 +8,21 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import array, dtype_of, host, is_lazy, normal
+from arrayops_conformance.arrays import array, dtype_of, host, is_lazy, normal, on_accelerator, only_if_asked
 from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.weights import weight
 
-UNARY = """abs acos acosh all any argmax argmin argsort asin asinh atan atanh ceil conj cos cosh count_nonzero diff
-exp expm1 flip floor isfinite isinf isnan log log10 log1p log2 negative nonzero ones_like positive prod real
+UNARY = """
+abs acos acosh all any argmax argmin argsort asin asinh atan atanh ceil conj cos cosh count_nonzero diff exp
+expm1 flip floor isfinite isinf isnan log log10 log1p log2 negative nonzero ones_like positive prod real
 reciprocal round sign signbit sin sinh sort sqrt square std tan tril triu trunc unique_counts unique_values
-unstack var zeros_like fft.rfft fft.fftshift fft.rfftn linalg.det linalg.diagonal linalg.inv linalg.matrix_norm
-linalg.qr linalg.svdvals linalg.trace linalg.vector_norm"""
-BINARY = """add atan2 broadcast_arrays copysign divide equal floor_divide greater greater_equal hypot less less_equal
-logaddexp maximum minimum nextafter not_equal pow remainder subtract tensordot vecdot linalg.solve"""
+unstack var zeros_like fft.rfft fft.fftshift fft.rfftn linalg.det linalg.diagonal linalg.inv
+linalg.matrix_norm linalg.qr linalg.svdvals linalg.trace linalg.vector_norm
+"""
+BINARY = """
+add atan2 broadcast_arrays copysign divide equal floor_divide greater greater_equal hypot less less_equal
+logaddexp maximum minimum nextafter not_equal pow remainder subtract tensordot vecdot linalg.solve
+"""
 CALLS = {
     **{name: lambda f, x, y: f(x) for name in UNARY.split()},
     **{name: lambda f, x, y: (f(x, y), f(y, x), f(x, x)) for name in BINARY.split()},
@@ -36,6 +40,12 @@ CALLS = {
 }
 OPERATORS = "add sub mul truediv floordiv mod pow lt le gt ge eq ne"
 DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32", "float64", "complex64", "complex128")
+
+
+@pytest.fixture(autouse=True)
+def _not_compiled(xp, traced):
+    if traced and not is_lazy(xp):
+        pytest.skip("this mode compiles each of our functions, and a namespace is no result of one")
 
 
 def values_of(x):
@@ -95,10 +105,10 @@ def test_functions_decode_a_quantized_array(xp, rng, name):
     (q, values), y = weight(xp, rng, (32, 32)), normal(xp, rng, (32, 32))
     try:
         want = CALLS[name](operator.attrgetter(name)(xp), xp.asarray(ao.dequantize(q)), y)
-    except (AttributeError, NotImplementedError, ValueError) as error:
-        if not is_lazy(xp):
+    except Exception as error:  # Dask lacks some functions, and a GPU may lack the solvers' libraries.
+        if not (is_lazy(xp) or on_accelerator(xp)):
             raise
-        pytest.skip(f"Dask's own {name} fails: {type(error).__name__}")
+        pytest.skip(f"the library's own {name} fails: {type(error).__name__}")
     assert_same(q, values, quantized=True)
     assert_alike(CALLS[name](operator.attrgetter(name)(ao.array_namespace(q)), q, y), want)
 
@@ -217,8 +227,10 @@ def shared_calls(xp, rng, dtype, other):
         ("float32", "complex64"),
     ],
 )
-def test_our_ops_keep_to_the_standard(xp, rng, dtype, other):
+def test_our_ops_keep_to_the_standard(request, xp, rng, dtype, other):
     """array-api-strict is the oracle of values, since it does only what the standard says."""
+    if array_api_compat.is_jax_namespace(xp):
+        only_if_asked(request, "JAX compiles each of these many calls")
     ours = ao.array_namespace(xp.ones(1))
 
     def strictly(x):

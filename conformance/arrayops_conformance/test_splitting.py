@@ -1,13 +1,20 @@
 """`stack`, `split` and `tile`, and rows that move at every offset."""
 
+import array_api_compat
 import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import array, dtype_of, host, normal, numpy_only
+from arrayops_conformance.arrays import array, dtype_of, host, normal, numpy_only, only_if_asked
 from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.schemes import from_parts
 from arrayops_conformance.weights import weight
+
+
+@pytest.fixture(autouse=True)
+def _one_mode_of_jax(request, xp, traced):
+    if array_api_compat.is_jax_namespace(xp) and not traced:
+        only_if_asked(request, "eager JAX compiles each step of what `jit` tests")
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, -2, -4])

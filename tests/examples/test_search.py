@@ -3,9 +3,9 @@ import re
 import array_api_strict
 import numpy as np
 import pytest
-import search
 
 import arrayops as ao
+import search
 
 
 @pytest.mark.parametrize("k", [1, 5, 40, 200])

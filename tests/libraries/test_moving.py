@@ -74,6 +74,27 @@ def test_numpy_and_jax_share_a_weight_that_neither_then_changes(rng):
     assert_same(there, values, quantized=True)
 
 
+def test_the_namespace_under_jit(rng):
+    jax = pytest.importorskip("jax")
+    (q, values), x = weight(jax.numpy, rng, (16, 32)), jax.numpy.ones((2, 32))
+
+    @jax.jit
+    def function(x, q):
+        xp = ao.array_namespace(x, q)
+        return (
+            xp.matmul(x, xp.matrix_transpose(q)),
+            xp.abs(q) + xp.zeros_like(q),
+            -q,
+            xp.astype(q, xp.float16),
+        )
+
+    product, size, negated, narrow = function(x, q)
+    assert_product(product, host(x), values.T)
+    assert_same(size, abs(values))
+    assert_same(negated, -values)
+    assert_same(narrow, values.astype(np.float16), quantized=True)
+
+
 def test_a_pickle_of_another_layout_is_repacked(rng):
     q, values = weight(np, rng, (17, 256), "q4_k")
     restore, (_, stored, _, *others) = pickle.loads(pickle.dumps(q.mT.__reduce__()))
