@@ -11,6 +11,7 @@ from arrayops import _dispatch
 from arrayops._arrays import (
     Array,
     Shape,
+    as_slice,
     cast,
     check_indices,
     constant,
@@ -26,7 +27,7 @@ from arrayops._ops.decoding import dequantize
 from arrayops._ops.indexing import ALL, Key, expand_key, select, split_key, within
 from arrayops._ops.joining import check_alike, rows_as_matrices
 from arrayops._ops.permuting import check_same_order, spoilt_unless
-from arrayops._ops.shifting import copy_rows, covering_tiles
+from arrayops._ops.shifting import copy_rows, covering_tiles, gathered_rows
 from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
 
 _WHOLE_ROWS = (
@@ -232,25 +233,27 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
         _check_fit(source, (*(old[0].shape[:-3] or (1,)), k))
         source = rows_as_matrices(source) if old[0].ndim > 3 else source
     new = _buffers_beside(source, target)
-    adapter, viewed = (
-        adapter_of(new[0]),
-        all(entry is None or isinstance(entry, int | slice) for entry in batch),
-    )
-    if (
-        adapter.memory
-        and viewed
-        and source._matrix[0] == len(rows)
-        and all(map(adapter.is_writeable, target.buffers))
-    ):
-        copy_rows(adapter.memory, layout, old, range(count)[inside], new, range(len(rows)))
+    adapter, places, alike = adapter_of(new[0]), range(count)[inside], source._matrix[0] == len(rows)
+    viewed = all(entry is None or isinstance(entry, int | slice) for entry in batch)
+    if adapter.memory and viewed and alike and all(map(adapter.is_writeable, target.buffers)):
+        copy_rows(adapter.memory, layout, old, places, new, range(len(rows)))
         return target
-    if inside != slice(0, count, 1) or source._matrix[0] != count:
+    if len(rows) < count or places.step != 1 or not alike:
         # The other rows of these tiles stay: even the padding may be rows of an array that this one views.
-        pairs = zip(layout.untile(old, count), layout.untile(new, source._matrix[0]), strict=True)
-        xp = namespace_of(*old)
-        new = layout.tile([_set(xp.asarray(a, copy=True), (..., inside, ALL, ALL), b) for a, b in pairs])
+        new = _merged(target._with(old, (count, k)), source._with(new), places)
     buffers = [_set_safely(a, (*batch, tiles, ALL, ALL), b) for a, b in zip(target.buffers, new, strict=True)]
     return target if all(map(operator.is_, buffers, target.buffers)) else target._with(buffers)
+
+
+def _merged(old: QuantizedArray, new: QuantizedArray, places: range) -> Sequence[Array]:
+    """New tiles for `old`, with the rows of `new` at `places`."""
+    xp, layout, count, n = namespace_of(*old.buffers), old._layout, old._matrix[0], new._matrix[0]
+    if places.step == 1 and n == len(places) > 0 and old._batch == new._batch:
+        return gathered_rows([(old, range(places.start)), (new, range(n)), (old, range(places.stop, count))])
+    pairs = zip(layout.untile(old.buffers, count), layout.untile(new.buffers, n), strict=True)
+    return layout.tile(
+        [_set(xp.asarray(a, copy=True), (..., as_slice(places), ALL, ALL), b) for a, b in pairs]
+    )
 
 
 def _assign_permuted(

@@ -55,7 +55,7 @@ def copied(q: QuantizedArray) -> QuantizedArray:
 
 
 def gathered_rows(parts: Sequence[tuple[QuantizedArray, range]]) -> Sequence[Array]:
-    """New tiles that hold some stored rows of each array, one after another."""
+    """New tiles that hold some stored rows of each array, one after another: at least one in all."""
     first = parts[0][0]
     layout, like, n = first._layout, first.buffers[0], sum(len(rows) for _, rows in parts)
     if (memory := adapter_of(like).memory) is None:
@@ -72,24 +72,64 @@ def gathered_rows(parts: Sequence[tuple[QuantizedArray, range]]) -> Sequence[Arr
 
 
 def _plan_gather(*arguments: Any) -> Call:
-    """The arguments are a range for each array, and then the arrays."""
+    """For arrays with no views to write into. It takes a range for each array, and then the arrays."""
     ranges = arguments[: len(arguments) // 2]
-    first: QuantizedArray = arguments[-1]
-    layout, xp = first._layout, namespace_of(*first.buffers)
-
-    def records(q: QuantizedArray, rows: range) -> list[Array]:
-        tiles, inside = covering_tiles(rows, layout.rows)
-        whole = layout.untile(
-            [b[..., tiles, :, :] for b in q._tiles], (tiles.stop - tiles.start) * layout.rows
-        )
-        return [adapter_of(part).index(part, along(-3, inside)) for part in whole]
 
     def definition(*arrays: QuantizedArray) -> list[Array]:
-        return layout.tile(
-            [xp.concat(leaf, axis=-3) for leaf in zip(*map(records, arrays, ranges), strict=True)]
-        )
+        layout, start = arrays[0]._layout, 0
+        pieces: list[Sequence[Array]] = []
+        loose: list[Sequence[Array]] = []  # Records that wait for the rest of their tile.
+        for q, rows in zip(arrays, ranges, strict=True):
+            head, tail = _whole_tiles(range(start, start + len(rows)), rows)
+            if tail:
+                loose += [_records(q, rows[:head])] if head else []
+                pieces += [*_tiled(layout, loose), _shifted(q, rows[head:tail])]
+                loose = []
+            loose += [_records(q, rows[tail:])] if rows[tail:] else []
+            start += len(rows)
+        return _end_to_end([*pieces, *_tiled(layout, loose)])
 
-    return portable(definition, first.buffers[0])
+    return portable(definition, arguments[-1].buffers[0])
+
+
+def _tiled(layout: Layout, loose: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
+    return [layout.tile(_end_to_end(loose))] if loose else []
+
+
+def _end_to_end(parts: Sequence[Sequence[Array]]) -> list[Array]:
+    """Each leaf of several runs of records or of tiles, joined."""
+    return [namespace_of(*leaf).concat(leaf, axis=-3) for leaf in zip(*parts, strict=True)]
+
+
+def _records(q: QuantizedArray, rows: range) -> list[Array]:
+    tiles, inside = covering_tiles(rows, TILE_ROWS)
+    whole = q._layout.untile([b[..., tiles, :, :] for b in q._tiles], (tiles.stop - tiles.start) * TILE_ROWS)
+    return [adapter_of(part).index(part, along(-3, inside)) for part in whole]
+
+
+def _shifted(q: QuantizedArray, rows: range) -> list[Array]:
+    """The tiles of a run of rows that fills them."""
+    xp, (tiles, inside), result = namespace_of(*q.buffers), covering_tiles(rows, TILE_ROWS), []
+    for leaf, buffer in zip(q._layout.leaves, q._tiles, strict=True):
+        buffer = buffer[..., tiles, :, :]
+        if cut := inside.start * leaf.unit:
+            lines = _lines(buffer, leaf.unit)
+            lines = xp.concat([lines[..., :-1, :, :, cut:], lines[..., 1:, :, :, :cut]], axis=-1)
+            buffer = xp.reshape(lines, (*lines.shape[:-2], buffer.shape[-1]))
+        result.append(buffer)
+    return result
+
+
+def _whole_tiles(to: range, rows: range) -> tuple[int, int]:
+    """Where those of the rows that fill tiles of the target start and stop, if they are a run, or else 0."""
+    head = -to.start % TILE_ROWS
+    count = (len(to) - head) // TILE_ROWS if to.step == rows.step == 1 else 0
+    return (head, head + count * TILE_ROWS) if count > 0 else (0, 0)
+
+
+def _lines(buffer: Array, unit: int) -> Array:
+    line = TILE_ROWS * unit
+    return namespace_of(buffer).reshape(buffer, (*buffer.shape[:-1], buffer.shape[-1] // line, line))
 
 
 def copy_rows(
@@ -100,33 +140,27 @@ def copy_rows(
         if not (rows and target.size):
             continue
         source = copy_of(source) if memory.overlap(target, source) else source
-        head, tail = _copy_whole_tiles(memory, leaf.unit, target, to, source, rows)
+        head, tail = _whole_tiles(to, rows)
+        if tail and not _copy_tiles(memory, leaf.unit, target, to[head:tail], source, rows[head:tail]):
+            head = tail = 0
         for rest in (slice(0, head), slice(tail, None)):
             _copy_lanes(memory, leaf.unit, target, to[rest], source, rows[rest])
 
 
-def _copy_whole_tiles(
-    memory: Memory, unit: int, target: Array, to: range, source: Array, rows: range
-) -> tuple[int, int]:
-    """Where the run of rows that this could move starts and stops."""
-    head = -to.start % TILE_ROWS
-    count = (len(to) - head) // TILE_ROWS
-    if count <= 0 or not to.step == rows.step == 1:
-        return 0, 0
-    start, (first, lane) = to[head] // TILE_ROWS, divmod(rows[head], TILE_ROWS)
-    new, old = target[..., start : start + count, :, :], source[..., first : first + count + bool(lane), :, :]
-    if not lane:
-        memory.overwrite(new, old, _WORD)
-    elif not memory.shift(new, old, lane, unit):
-        return 0, 0
-    return head, head + count * TILE_ROWS
+def _copy_tiles(memory: Memory, unit: int, target: Array, to: range, source: Array, rows: range) -> bool:
+    """For a run that fills tiles of the target. False leaves it to `_copy_lanes`."""
+    (filled, _), (tiles, inside) = covering_tiles(to, TILE_ROWS), covering_tiles(rows, TILE_ROWS)
+    new, old = target[..., filled, :, :], source[..., tiles, :, :]
+    if inside.start:
+        return memory.shift(new, old, inside.start, unit)
+    memory.overwrite(new, old, _WORD)
+    return True
 
 
 def _copy_lanes(memory: Memory, unit: int, target: Array, to: range, source: Array, rows: range) -> None:
     if not rows:
         return
-    lines = (target.shape[-1] // (TILE_ROWS * unit), TILE_ROWS * unit)
-    new, old = (buffer.reshape((*buffer.shape[:-1], *lines)) for buffer in (target, source))
+    new, old = _lines(target, unit), _lines(source, unit)
     for first, count in _runs(to, rows):
         apart = slice(first, None, TILE_ROWS)
         memory.overwrite(_lanes(new, to[apart], count, unit), _lanes(old, rows[apart], count, unit), unit)
