@@ -70,6 +70,8 @@ def _module(name: str, source: Any, xp: Namespace, ours: Mapping[str, Any]) -> M
     module = ModuleType(name, f"{source.__name__}, for dense and quantized arrays.")
 
     def find(member: str) -> Any:
+        if member == "__all__":
+            return sorted({*ours, *(getattr(source, "__all__", None) or members())})
         if member.startswith("_") and not member.startswith("__array_"):
             raise AttributeError(f"module {name!r} has no attribute {member!r}")
         value = getattr(source, member)

@@ -80,7 +80,7 @@ def test_it_has_the_standard_and_our_ops(xp, rng):
         names = {name for name in standard.__all__ if hasattr(theirs, name) and not name.startswith("_")}
         assert len(names) > 5
         assert not [name for name in names if not hasattr(mine, name)]
-    assert {*ao.__all__, "add", "float32"} <= set(dir(ours))
+    assert {*ao.__all__, "add", "float32"} <= set(dir(ours)) & set(ours.__all__)
     assert (ours.float32, ours.pi, ours.newaxis) == (xp.float32, np.pi, None)
     assert not hasattr(ours, "no_such_function")
 

@@ -58,6 +58,17 @@ def test_a_table_in_chunks_gives_a_product_in_chunks(rng):
     assert_product(scores, host(queries), values.T)
 
 
+@pytest.mark.parametrize("kind", ["host", "lazy", "dense"])
+def test_routes_and_a_bias_line_up_with_the_chunks(rng, x, kind):
+    (q, values), routes = weight(np, rng, (4, 21, 64)), rng.integers(-4, 4, (2, 3))
+    lazy = ao.concat([ao.to_device(part, xp=da) for part in ao.split(q, 2)])
+    w, bias = {"host": q, "lazy": lazy, "dense": ao.dequantize(lazy)}[kind], da.ones((37, 21), chunks=9)
+    got = ao.matmul(
+        x, w.mT if kind != "dense" else w.swapaxes(1, 2), index=da.from_array(routes, 1), bias=bias
+    )
+    assert_product(got, host(x), values[routes].mT, bias=1.0)
+
+
 def test_files_load_as_dask_arrays(tmp_path, rng):
     q, values = weight(np, rng, (17, 32))
     ao.save(tmp_path / "model.gguf", {"q": q, "norm": np.ones(3, np.float32)})
