@@ -50,7 +50,7 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
     return chunks.map(choose, [(offers, [axis, *labels]), wanted], labels, x.dtype, {})
 
 
-def _offer(axis: int, size: int, chunk: np.ndarray, indices: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def _offer(axis: int, size: int, chunk: np.ndarray, indices: np.ndarray, positions: np.ndarray) -> Array:
     return np.take(chunk, indices.astype(np.intp) % size - positions[0], axis, mode="clip")[None]
 
 

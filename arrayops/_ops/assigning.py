@@ -181,7 +181,7 @@ def _beside(source: Array, target: Array, dtype: str) -> Array:
     return cast(source, dtype)
 
 
-def _buffers_beside(source: QuantizedArray, target: QuantizedArray) -> list[Array]:
+def _buffers_beside(source: QuantizedArray, target: QuantizedArray) -> Sequence[Array]:
     return [_beside(b, target.buffers[0], dtype_name(b.dtype, namespace_of(b))) for b in source.buffers]
 
 
@@ -217,10 +217,8 @@ def _assign_quantized(target: QuantizedArray, source: QuantizedArray, index: Any
     if not isinstance(key, int | slice):  # A traced row may be in any tile.
         check_alike("assign", [target._stored, source])
         old = layout.untile(target.buffers, n)
-        new = layout.untile(_buffers_beside(source, target), source._matrix[0])
-        return target._with(
-            layout.tile([_assign(a, b, (*batch, key)) for a, b in zip(old, new, strict=True)])
-        )
+        pairs = zip(old, layout.untile(_buffers_beside(source, target), source._matrix[0]), strict=True)
+        return target._with(layout.tile([_assign(a, b, (*batch, key)) for a, b in pairs]))
     # An integer drops the axis of rows, which leaves the groups along the last axis even of a transpose.
     check_alike("assign", [target if isinstance(key, slice) else target._stored, source])
     rows = range(n)[key if isinstance(key, slice) else slice(key, key + 1 or None)]
