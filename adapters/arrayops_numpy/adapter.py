@@ -1,7 +1,7 @@
 """What the core needs to know about NumPy's arrays, and how their outputs are allocated."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from math import gcd, prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,42 @@ if TYPE_CHECKING:
     from arrayops_kernels.cpu import Program
 
 _ALIGNMENT = 64  # A cache line, so that no vector of a weight straddles two.
+_WORTH_A_KERNEL = 1 << 16  # Bytes that NumPy shifts in the time that setting up a kernel takes.
+
+
+class _Memory:
+    def allocate(self, shape: Shape, like: Array) -> Array:
+        return _aligned_bytes(shape)
+
+    def overwrite(self, target: Array, source: Array, unit: int) -> None:
+        """A short run is copied as one element, since NumPy's loop over the last axis is slow to start."""
+        if target.strides[-2] == target.shape[-1]:
+            target[...] = source
+        elif target.size:
+            run = _run(target.shape[-1])
+            target.view(run)[...] = source.view(run)
+
+    def shift(self, target: Array, source: Array, lane: int, unit: int) -> bool:
+        if target.size < _WORTH_A_KERNEL:
+            return False
+        from arrayops_kernels.cpu.shift import shift
+
+        shift(target, np.broadcast_to(source, (*target.shape[:-3], *source.shape[-3:])), lane, unit)
+        return True
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        return bool(np.may_share_memory(a, b))
+
+
+@cache
+def _run(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
 
 
 class NumpyAdapter(Adapter["Program"]):
     """The kernels are imported when the first is asked for, since they bring in the compiler."""
 
+    memory = _Memory()
     _compiling = False
     signature = attrgetter("__class__", "shape", "dtype", "strides")  # type: ignore[assignment]
 

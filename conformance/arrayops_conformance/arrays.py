@@ -1,5 +1,8 @@
 """Moving test data between NumPy, where the oracles live, and the library under test."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import array_api_compat
 import ml_dtypes
 import numpy as np
@@ -18,7 +21,7 @@ def host_dtype(name):
 
 def dtype_of(xp, name):
     """Skips the test if the library has no such dtype."""
-    if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp):
+    if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp) or is_lazy(xp):
         return host_dtype(name)
     listed = name.endswith("float16") or name in xp.__array_namespace_info__().dtypes()
     if not (listed and hasattr(xp, name)):
@@ -29,9 +32,26 @@ def dtype_of(xp, name):
 def array(xp, values, dtype=None):
     """A copy of host `values` in the library."""
     values = np.array(values, dtype and host_dtype(dtype))
-    if dtype is None and values.dtype == np.int64:  # Indices, which take the library's default.
-        return xp.asarray(values)
-    return xp.asarray(values, dtype=dtype_of(xp, values.dtype.name))
+    indices = dtype is None and values.dtype == np.int64  # They take the library's default.
+    wanted = None if indices else dtype_of(xp, values.dtype.name)
+    if array_api_compat.is_torch_namespace(xp) and values.dtype.name == "bfloat16":
+        values = values.astype(np.float32)
+    x = xp.asarray(values, dtype=wanted)
+    if is_lazy(xp) and values.size:  # Uneven chunks, which end inside tiles and blocks.
+        return x.rechunk({axis: -(-2 * x.shape[axis] // 3) for axis in range(x.ndim)[-2:]})
+    return x
+
+
+def is_lazy(xp):
+    """Whether nothing is computed until a result is asked for, so that no op sees any value."""
+    return array_api_compat.is_dask_namespace(xp)
+
+
+def with_transposes(xp):
+    """A context in which the library's arrays have `mT`, which the tests use and Dask lacks."""
+    if hasattr(x := xp.ones((1, 1)), "mT"):
+        return nullcontext()
+    return mock.patch.object(type(x), "mT", property(xp.matrix_transpose), create=True)
 
 
 def normal(xp, rng, shape, dtype="float32"):
@@ -51,7 +71,7 @@ def host(x):
 
 
 def on_accelerator(xp):
-    return xp.ones(1).__dlpack_device__()[0] != _DLPACK_CPU
+    return not is_lazy(xp) and xp.ones(1).__dlpack_device__()[0] != _DLPACK_CPU
 
 
 def flushes(xp, op, *args):
@@ -66,6 +86,11 @@ def without_subnormals(xp, x, dtype="float32"):
 def numpy_only(xp, reason):
     if not array_api_compat.is_numpy_namespace(xp):
         pytest.skip(f"only NumPy {reason}")
+
+
+def only_if_asked(request, reason):
+    if not request.config.getoption("xp", None):
+        pytest.skip(f"{reason}, so this waits for `--xp`")
 
 
 def in_unusual_memory(xp, values, kind):
