@@ -3,20 +3,31 @@
 from functools import cache
 from typing import Any
 
-from arrayops._arrays import Array, Shape
+from arrayops._arrays import Array, Shape, namespace_of
 from arrayops._formats.format import label
 from arrayops._formats.layout import Layout, Leaf, tiled
 from arrayops._formats.record import Bits, Record
 from arrayops._formats.scheme import Scheme
 from arrayops._ops.packing import from_layout
-from arrayops._quantized import QuantizedArray
+from arrayops._quantized import QuantizedArray, on_its_device
 
 Description = tuple[int, tuple[tuple[int, int, tuple[tuple[tuple[str, Any], ...], ...]], ...]]
 
 
 def reduce(q: QuantizedArray) -> tuple[Any, ...]:
     stored = q._layout.scheme, describe(q._layout)
-    return restore, (q.buffers, *stored, q.format, q.scheme, q._matrix, q._dtype, q._transposed)
+    return restore, (_own_rows(q), *stored, q.format, q.scheme, q._matrix, q._dtype, q._transposed)
+
+
+@on_its_device
+def _own_rows(q: QuantizedArray) -> tuple[Array, ...]:
+    """The buffers with new padding, since a slice's may be rows of the array that it came from."""
+    layout, spare = q._layout, q._padding[0]
+    if not spare:
+        return q.buffers
+    last = layout.tile(layout.untile([tiles[..., -1:, :, :] for tiles in q._tiles], layout.rows - spare))
+    xp, pairs = namespace_of(*last), zip(q._tiles, last, strict=True)
+    return q._retiled([xp.concat([tiles[..., :-1, :, :], end], axis=-3) for tiles, end in pairs]).buffers
 
 
 @cache

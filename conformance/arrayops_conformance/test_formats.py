@@ -189,3 +189,13 @@ def test_pickles_and_copies_are_independent_and_stay_quantized(xp, rng, clone, a
 def test_every_format_pickles(xp, rng, format):
     q, values = weight(xp, rng, (17, 256), format)
     assert_same(pickle.loads(pickle.dumps(q)), values, quantized=True)
+
+
+def test_a_pickle_of_some_rows_holds_nothing_of_the_others(xp, rng):
+    (q, values), (other, _) = (weight(xp, rng, (32, 64)) for _ in range(2))
+    copies = [
+        pickle.loads(pickle.dumps(whole[:19, :])) for whole in (q, ao.concat([q[:19, :], other[:13, :]]))
+    ]
+    assert_same(copies[0], values[:19], quantized=True)
+    for first, second in zip(*(copied.buffers for copied in copies), strict=True):
+        assert_same(first, host(second))
