@@ -133,7 +133,7 @@ class Scheme:
             and self.group in (CHUNK // 2, CHUNK)
             and self.scale_dtype in _UNDER_BLOCKS
             and self.block_dtype in ("float16", "float32")
-            and not self.zero
+            and not (self.zero or (self.offset and self.scale_dtype == "float8"))
         ):
             raise ValueError(f"{self} is not a scheme with two levels of scales that we know")
 

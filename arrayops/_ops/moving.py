@@ -18,7 +18,7 @@ def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None, layout: 
 
     Example:
         >>> on_jax = ao.to_device(q, xp=jax.numpy)
-        >>> by_rows = ao.to_device(q, NamedSharding(mesh, PartitionSpec("x", None)))
+        >>> by_rows = ao.to_device(q, NamedSharding(mesh, P("model", None)))
         >>> back = ao.to_device(by_rows, xp=numpy)
     """
     source, xp = namespace_for(x), getattr(xp, "__wrapped__", xp)  # Our namespaces wrap a library's.

@@ -89,7 +89,7 @@ def why_no_blocks(q: QuantizedArray) -> str | None:
 
 
 def restore(blocks: Array, format: str, matrix: Shape, dtype: str, transposed: bool) -> QuantizedArray:
-    """The inverse of `blocks_of`. Older pickles refer to it by its module and name."""
+    """The inverse of `blocks_of`."""
     source, widen = _blocks(format).layout, _blocks(format).widen
     q = from_layout([_reworked(blocks, widen)], source, label(format, source.scheme), matrix, dtype)
     return q.mT if transposed else q
@@ -105,7 +105,7 @@ def restore_records(
     stored: Scheme,
     order: Array | None,
 ) -> QuantizedArray:
-    """The inverse of `records_of`. Older pickles refer to this one too."""
+    """The inverse of `records_of`."""
     q = from_layout([records], serial(stored), label(format, scheme), matrix, dtype)._ordered(order)
     return q.mT if transposed else q
 

@@ -74,7 +74,7 @@ def exact(scheme: Scheme) -> Arithmetic:
 
 
 def read_field(scheme: Scheme, name: str, element: int, address: Value) -> Value:
-    """A scale or an offset as float32."""
+    """A scale or an offset as float32. FP8 ones lack a factor of 256."""
     field, unit, isa = scheme.fields[name], tiled(scheme).leaves[1].unit, target()
     piece = pieces_of(scheme)[name, element][0]
     bits, *upper = (
@@ -85,9 +85,11 @@ def read_field(scheme: Scheme, name: str, element: int, address: Value) -> Value
         return (bits.astype(U32) | upper[0].astype(U32) << 16 if upper else bits).view(F32)
     if field.dtype.endswith("float16"):
         return widen(bits, field.dtype)
-    n = (bits.astype(U32) >> 8 * (piece.byte % unit) + piece.shift & (1 << field.bits) - 1).view(I32)
+    place = 8 * (piece.byte % unit) + piece.shift
     if field.dtype == "float8":  # Its bits are those of a float16 that is 256 times smaller.
-        return isa.from_float16((select(n == 0x7F, 0, n & 0x7F) << 7).astype(U16)) * 256.0
+        moved = bits >> 1 if place else bits << 7
+        return isa.from_float16(select((moved & 0x7F80) == 0x3F80, 0, moved & 0x3F80))
+    n = (bits.astype(U32) >> place & (1 << field.bits) - 1).view(I32)
     if field.dtype == "exponent8":
         return maximum(n - 1 << 23, n + 1 << 21).view(F32)  # The second gives the two subnormals.
     return (n - field.zero).astype(F32)
@@ -134,6 +136,9 @@ class PackedChunk:
         self._ahead, self._shared = ahead, shared
         self._lowest = min(scheme.levels) if scheme.integral else 0
         self._unit = scheme.unit / GAIN if arithmetic.integer and not scheme.integral else scheme.unit
+        if scheme.block:
+            gain = self._unit * (256 if scheme.scale_dtype == "float8" else 1)
+            self._shared = shared | {"block_scales": shared["block_scales"] * gain}
         self._planes: dict[int, Value] = {}
         self._quads: dict[int, Value] = {}
         self._reals: dict[int, list[Value]] = {}
@@ -164,6 +169,8 @@ class PackedChunk:
         return self._bytes(step, arithmetic.centre if arithmetic.kind == "signed" else 0).view(I32)
 
     def scale(self, group: int) -> Value:
+        if self._scheme.block:  # The span's factor takes in the unit, once for all its groups.
+            return self._factor("scales", group)
         return self._factor("scales", group) * self._unit
 
     def offset(self, group: int) -> Value:
