@@ -27,6 +27,7 @@ from arrayops._formats.layout import unpacked
 from arrayops._formats.rounding import Encoder
 from arrayops._ops import reductions, searching
 from arrayops._ops.decoding import dequantize
+from arrayops._ops.moving import returned
 from arrayops._ops.parts import assemble
 from arrayops._quantized import QuantizedArray, on_its_device
 
@@ -90,7 +91,7 @@ def _searched(x: Array, asked: str | Scheme, transposed: bool, importance: Array
         if not _plainly_within(extremes, format.encoder, format.scheme):
             _check_each(host, format, transposed)
     q = searching.search(stored, weights, format.scheme, _label(asked))
-    return searching.beside(q.mT if transposed else q, x)
+    return returned(q.mT if transposed else q, x)
 
 
 def _plan_quantize(asked: str | Scheme, transposed: bool, x: Array) -> Call:

@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from array_api_compat import device as device_of
 
 from arrayops._adapters import Array, Namespace
-from arrayops._libraries import adapter_for, adapter_of, adapters_in_use, library_name
+from arrayops._libraries import adapter_for, adapter_of, adapters_in_use, library_name, namespace_of
 from arrayops._quantized import QuantizedArray, beside, namespace_for
 
 
@@ -41,6 +42,15 @@ def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None, layout: 
     if isinstance(x, QuantizedArray):
         return x._with(list(map(move, x.buffers, adapter.buffer_devices(x, device))))
     return move(x, device)
+
+
+def returned(result: Any, like: Array) -> Any:
+    """A `result` from the host in the framework of `like`, and on its device unless that is several."""
+    if isinstance(like, np.ndarray):
+        return result
+    place = adapter_of(like).place(like)
+    placed = place is not None and not isinstance(place, frozenset)
+    return to_device(result, device_of(like) if placed else None, xp=namespace_of(like))
 
 
 def on_host(x: Array) -> np.ndarray:

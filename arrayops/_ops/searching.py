@@ -1,7 +1,6 @@
 """The encoder that searches. It is a kernel for NumPy arrays, so other frameworks' arrays visit the host."""
 
 import numpy as np
-from array_api_compat import device
 
 from arrayops import _dispatch
 from arrayops._arrays import FLOATS, INTEGERS, Array, Shape, dtype_name, known, namespace_of
@@ -10,7 +9,7 @@ from arrayops._formats.format import Label
 from arrayops._formats.layout import unpacked
 from arrayops._formats.scheme import LONGEST_SPAN, REALS, Scheme
 from arrayops._libraries import adapter_of
-from arrayops._ops.moving import on_host, to_device
+from arrayops._ops.moving import on_host
 from arrayops._ops.packing import from_layout
 from arrayops._ops.parts import assemble
 from arrayops._problems import Encode, View, find_kernel, view_of
@@ -85,13 +84,3 @@ def _plan_search(scheme: Scheme, x: np.ndarray, importance: np.ndarray | None) -
     if launch := find_kernel(problem, x):
         return launch
     raise NotImplementedError("the search for scales needs the NumPy adapter, which is not installed")
-
-
-def beside(q: QuantizedArray, x: Array) -> QuantizedArray:
-    """`q`, from the host, in the framework of `x`, and on its device unless it is spread over several."""
-    if isinstance(x, np.ndarray):
-        return q
-    place = adapter_of(x).place(x)
-    placed = place is not None and not isinstance(place, frozenset)
-    moved: QuantizedArray = to_device(q, device(x) if placed else None, xp=namespace_of(x))
-    return moved

@@ -8,11 +8,14 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from arrayops import _dispatch
-from arrayops._arrays import Array, along, as_slice, namespace_of
+from arrayops._arrays import Array, along, as_slice, known, namespace_of
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import TILE_ROWS, Layout
 from arrayops._libraries import adapter_of
+from arrayops._ops.moving import returned, to_device
 from arrayops._quantized import QuantizedArray, on_its_device
 from arrayops._storage import Memory
 
@@ -60,6 +63,9 @@ def gathered_rows(parts: Sequence[tuple[QuantizedArray, range]]) -> Sequence[Arr
     layout, like, n = first._layout, first.buffers[0], sum(len(rows) for _, rows in parts)
     if (memory := adapter_of(like).memory) is None:
         arrays, ranges = zip(*parts, strict=True)
+        if all(map(_has_numpy_view, (q.buffers[0] for q in arrays))):
+            moved = gathered_rows([(to_device(q, xp=np), rows) for q, rows in parts])
+            return [returned(buffer, like) for buffer in moved]
         return list(_dispatch.run(_plan_gather, ranges, *arrays))
     shapes, start = layout.shapes((*first._batch, n, first._matrix[1])), 0
     tiles = [memory.allocate(shape, like) for shape in shapes]
@@ -69,6 +75,11 @@ def gathered_rows(parts: Sequence[tuple[QuantizedArray, range]]) -> Sequence[Arr
         copy_rows(memory, layout, tiles, range(start, start + len(rows)), q._tiles, rows)
         start += len(rows)
     return tiles
+
+
+def _has_numpy_view(x: Array) -> bool:
+    """Such an array's rows move several times as fast by NumPy's adapter, and come back with no copy."""
+    return not isinstance(adapter_of(x).place(x), frozenset) and isinstance(known(x), np.ndarray)
 
 
 def _plan_gather(*arguments: Any) -> Call:

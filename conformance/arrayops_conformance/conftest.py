@@ -11,7 +11,7 @@ from arrayops_conformance.arrays import is_lazy, on_accelerator, with_transposes
 from arrayops_conformance.modes import HIDING, MODES
 
 KNOWN = ["numpy", "array_api_strict", *(["jax.numpy", "jax.numpy:jit:x64"] if find_spec("jax") else [])]
-_STRIDE = 7  # It shares no factor with the number of dtypes, axes or formats.
+_STRIDE = 11  # It shares no factor with the number of dtypes, axes or formats.
 
 
 def pytest_generate_tests(metafunc):

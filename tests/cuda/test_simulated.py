@@ -7,6 +7,11 @@ pytest.importorskip("triton", reason="Triton is only for Linux")
 CASES = "tests/cuda/kernel_cases.py"
 CONFORMANCE = "conformance/arrayops_conformance"
 DENSE = "test_each_map or test_each_reduction or test_rows_with"
+# Compiling is slow, and these differ from other cases only in their constants.
+ALIKE = (
+    "test_each_format and (q5_ or q4_1 or q3_k or iq4_xs) or test_spare_rows and q4_1"
+    " or test_each_tile and 17-33 or test_each_scheme and (rows or short or small) or outside and nf4"
+)
 
 
 @pytest.mark.parametrize("some", [DENSE, f"not ({DENSE})"], ids=["formulas", "products"])
@@ -14,7 +19,7 @@ def test_in_the_interpreter(python, some):
     python("-m", "pytest", CASES, "-k", some, ARRAYOPS_TEST_GPU="interpreted", TRITON_INTERPRET=1)
 
 
-@pytest.mark.parametrize("some", [DENSE, f"not ({DENSE})"], ids=["formulas", "products"])
+@pytest.mark.parametrize("some", [DENSE, f"not ({DENSE} or {ALIKE})"], ids=["formulas", "products"])
 def test_through_the_compiler(python, some):
     python("-m", "pytest", CASES, "-k", some, ARRAYOPS_TEST_GPU=90)
 

@@ -1,8 +1,21 @@
+import sys
+
 import pytest
 
 from arrayops._dispatch import forget_plans
 from arrayops_kernels.cpu import matmul
 from arrayops_numpy import ADAPTER
+
+
+@pytest.fixture(autouse=True)
+def guard_pages(monkeypatch):
+    if sys.platform != "win32":
+        from tests.kernels import guarded
+
+        monkeypatch.setattr(ADAPTER, "bind", guarded.bind)
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A pytest plugin that runs each CPU program between pages that cannot be read or written.
+"""Runs each CPU program between pages that cannot be touched. As a pytest plugin, it does so in any test.
 
 A program runs twice: with every buffer ending at such a page, and with each starting just after one.
 Inputs are read-only too. A stray access kills the process, and pytest's fault handler names the test.
@@ -49,7 +49,7 @@ def _run(problem, program, inputs, at_end):
     _Entry(program.entry)(program.plan, table.ctypes.data, scratch.ctypes.data)
 
 
-def _guarded(problem, program, like):
+def bind(problem, program, like):
     launch = _bind(problem, program, like)
 
     def call(*inputs):
@@ -64,7 +64,7 @@ def _guarded(problem, program, like):
 
 
 def pytest_configure():
-    ADAPTER.bind = _guarded
+    ADAPTER.bind = bind
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,18 +1,21 @@
-"""No tail of a kernel reads or writes outside its buffers."""
+"""The guard pages, which `conftest.py` puts around every kernel that these tests run."""
 
-import re
 import signal
 import sys
 
+import numpy as np
 import pytest
+
+import arrayops as ao
+from tests.kernels import guarded
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the guards are set by mprotect")
 
 
-def test_the_kernels_stay_inside_their_buffers(python):
-    files = (f"tests/kernels/{name}.py" for name in ("test_kernels", "test_dense_kernels"))
-    printed = python("-m", "pytest", "-p", "tests.kernels.guarded", "-q", *files)
-    assert int(re.search(r"(\d+) guarded runs", printed)[1]) > 1000
+def test_the_kernel_tests_are_guarded():
+    before = guarded.runs
+    assert ao.relu(np.float32([-1, 2])).tolist() == [0, 2]
+    assert guarded.runs == before + 1
 
 
 def test_the_guards_catch_one_byte_too_many(python):

@@ -15,7 +15,7 @@ import sys, pytest
 from arrayops_kernels.cpu import isa
 {setup}
 assert {check}, isa.target().name
-sys.exit(pytest.main([*sys.argv[1:], "-q", "-p", "no:cacheprovider", "-p", "tests.kernels.guarded"]))
+sys.exit(pytest.main([*sys.argv[1:], "-q", "-p", "no:cacheprovider"]))
 """
 KERNEL_TESTS = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_dense_kernels.py")]
 

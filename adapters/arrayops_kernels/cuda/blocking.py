@@ -122,8 +122,8 @@ def _stepwise_tile(work: Work, coding: Coding, item: int, card: Card) -> Tile:
     channels, warps = 128 if wide else 64, 8 if wide and not few else 4
     depth, stages = (32, 3) if item > 2 else (128, 3) if coding.bits else (64, 4)
     if hopper and coding.bits and item <= 2 and few and wide:
-        if busy <= programs <= card.processors:  # Each has a multiprocessor to itself.
-            warps, depth = 8, 256
+        if busy <= programs <= card.processors:  # Each has a multiprocessor to itself, or two halves do.
+            channels, warps, depth = (128, 8, 256) if coding.split == 1 else (64, 4, 128)
         elif rows <= 32 and programs > card.processors:
             depth = 256
     while stages > 1 and _shared(rows, channels, depth, stages, coding, item) > card.shared:
