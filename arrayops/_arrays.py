@@ -62,10 +62,18 @@ def dtype_name(dtype: DType, xp: Namespace) -> str:
     raise TypeError(f"{dtype!r} is not a dtype of {xp.__name__}")
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """NumPy's and CuPy's dtype. Importing ml_dtypes takes 0.4 s, so only its own types pay for that."""
+    if name.startswith(("bfloat", "float8")):
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+        return np.dtype(scalar)
+    return np.dtype(name)
+
+
 def dtype_named(name: str, xp: Namespace) -> DType:
     """The inverse of `dtype_name`."""
     if array_api_compat.is_numpy_namespace(xp) or array_api_compat.is_cupy_namespace(xp):
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+        return numpy_dtype(name)
     if not hasattr(xp, name):
         raise TypeError(f"{xp.__name__} has no dtype {name}")
     return getattr(xp, name)

@@ -1,7 +1,7 @@
 """All that adapters and kernel packages see of the core."""
 
 from arrayops._adapters import Adapter, Array, Call, Dispatcher, Kernel, Shape, first_kernel
-from arrayops._arrays import FLOATS, accumulator, blank, check_indices, in_range, itemsize
+from arrayops._arrays import FLOATS, accumulator, blank, check_indices, in_range, itemsize, numpy_dtype
 from arrayops._formats.layout import TILE_ROWS, Layout, Leaf, tiled
 from arrayops._formats.record import Piece
 from arrayops._formats.scheme import CHUNK, Scheme
@@ -60,6 +60,7 @@ __all__ = [
     "get_num_threads",
     "in_range",
     "itemsize",
+    "numpy_dtype",
     "polynomial",
     "rows_of",
     "tiled",

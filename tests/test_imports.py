@@ -56,3 +56,13 @@ def test_the_conformance_suite_uses_only_the_public_api():
 def test_importing_arrayops_loads_no_compiler_or_framework(python):
     loaded = python("-c", "import sys, arrayops; print(*sys.modules)").split()
     assert not set(loaded) & {*PACKAGES, *COMPILERS, *FRAMEWORKS}
+
+
+def test_a_product_without_its_types_does_not_wait_for_ml_dtypes(python):
+    program = """
+import sys, numpy as np, arrayops as ao
+q = ao.from_bytes(bytes(18 * 16), "q4_0", (16, 32))
+assert not (np.ones((1, 32), np.float32) @ q.mT).any()
+print(*sys.modules)
+"""
+    assert "ml_dtypes" not in python("-c", program).split()

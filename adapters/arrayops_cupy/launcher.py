@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import cupy
-import ml_dtypes
 import numpy as np
 
-from arrayops.extend import Array, Call, Matmul, Problem, View, check_indices
+from arrayops.extend import Array, Call, Matmul, Problem, View, check_indices, numpy_dtype
 from arrayops_cupy import graphs
 from arrayops_kernels.cuda import Program
 from arrayops_kernels.cuda.calling import caller
@@ -17,7 +16,7 @@ from arrayops_kernels.cuda.linking import Linked
 
 
 def _allocator(view: View) -> Callable[[], Array]:
-    dtype = np.dtype(ml_dtypes.bfloat16 if view.dtype == "bfloat16" else view.dtype)
+    dtype = numpy_dtype(view.dtype)
     if view.strides == View.contiguous(view.shape, view.dtype).strides:
         return partial(cupy.ndarray, view.shape, dtype)
     order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])

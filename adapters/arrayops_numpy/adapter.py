@@ -6,10 +6,9 @@ from math import gcd, prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
-from arrayops.extend import Adapter, Array, Dispatcher, Kernel, Problem, Repack, Shape
+from arrayops.extend import Adapter, Array, Dispatcher, Kernel, Problem, Repack, Shape, numpy_dtype
 
 if TYPE_CHECKING:
     from arrayops_kernels.cpu import Program
@@ -65,7 +64,7 @@ class NumpyAdapter(Adapter["Program"]):
 
         self._compiling, aligned, outputs = True, isinstance(problem, Repack), []
         for view in problem.outputs:
-            dtype = _dtype(view.dtype)
+            dtype = numpy_dtype(view.dtype)
             allocate = partial(_aligned_bytes, view.shape) if aligned else allocator(view, dtype)
             outputs.append(Output(view, dtype, allocate))
         return launcher(program, problem.inputs, outputs)
@@ -107,7 +106,3 @@ def _address(x: np.ndarray) -> int:
 def _aligned_bytes(shape: Shape) -> np.ndarray:
     memory = np.empty(prod(shape) + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, np.uint8, memory, -_address(memory) % _ALIGNMENT)
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

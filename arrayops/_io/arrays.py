@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from arrayops._arrays import numpy_dtype
 from arrayops._formats import FORMATS
 from arrayops._io import safetensors_quantized
 from arrayops._io.errors import refusal
@@ -20,7 +21,7 @@ def to_array(tensor: Stored, xp: ModuleType | None, device: object) -> Any:
 
 
 def dense_view(tensor: Tensor) -> np.ndarray:
-    return np.frombuffer(tensor.view(), _dtype(tensor.form.type)).reshape(tensor.form.shape)
+    return np.frombuffer(tensor.view(), numpy_dtype(tensor.form.type)).reshape(tensor.form.shape)
 
 
 def _on_host(tensor: Tensor) -> Any:
@@ -36,12 +37,3 @@ def _on_host(tensor: Tensor) -> Any:
         data.reshape(blocks.shape(stored)), type_name, stored[-2:], dtype, transposed and stored == shape
     )
     return q if stored == shape else dequantize(q)[0, :]
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float8")):
-        import ml_dtypes
-
-        scalar: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(scalar)
-    return np.dtype(name)

@@ -91,7 +91,8 @@ def _searched(x: Array, asked: str | Scheme, transposed: bool, importance: Array
         if not _plainly_within(extremes, format.encoder, format.scheme):
             _check_each(host, format, transposed)
     q = searching.search(stored, weights, format.scheme, _label(asked))
-    return returned(q.mT if transposed else q, x)
+    placed: QuantizedArray = returned(q.mT if transposed else q, x)
+    return placed
 
 
 def _plan_quantize(asked: str | Scheme, transposed: bool, x: Array) -> Call:

@@ -1,18 +1,21 @@
 """The values that a scale or an offset can take, in the units in which a span is searched."""
 
+import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-import ml_dtypes
 
 from arrayops_kernels.cpu.elements import narrow, widen
 from arrayops_kernels.cpu.levels import clip, nearest_integer
 from arrayops_kernels.cpu.staging import I32, Value, maximum, select
 
-_FINFO: Callable[[str], Any] = ml_dtypes.finfo
 _NEGLIGIBLE = 2.0**-100  # Beside a span's peak, which is about 1.
+
+
+def _finfo(dtype: str) -> Any:
+    return importlib.import_module("ml_dtypes").finfo(
+        dtype
+    )  # Too slow an import for kernels with no use for it.
 
 
 def reciprocal(x: Value) -> Value:
@@ -47,7 +50,7 @@ class Floats(Storable):
         return widen(self._narrow(x), self.dtype) * (1.0 / self.unit)
 
     def step(self, x: Value) -> Value:
-        info = _FINFO(self.dtype)
+        info = _finfo(self.dtype)
         return maximum(abs(x), float(info.smallest_normal) / self.unit) * float(info.eps)
 
     def stored(self, x: Value) -> Value:
@@ -56,7 +59,7 @@ class Floats(Storable):
         return bits.view(I32) if bits.type.kind == "f" else bits.astype(I32)
 
     def _narrow(self, x: Value) -> Value:
-        limit = float(_FINFO(self.dtype).max)
+        limit = float(_finfo(self.dtype).max)
         return narrow(clip(x * self.unit, -limit, limit), self.dtype)
 
 
