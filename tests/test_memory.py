@@ -113,3 +113,21 @@ def test_new_row_counts_compile_nothing_new(rng):
         return len(compiler._compiled)
 
     assert kernels_after(range(1, 40)) == kernels_after(range(40, 140))
+
+
+def test_a_thousand_shapes_neither_compile_without_end_nor_grow(python):
+    program = """
+import gc, sys, numpy as np, arrayops as ao
+from arrayops_kernels.cpu import compiler
+
+rng = np.random.default_rng(0)
+for _ in range(5):  # The bounded caches are full after three.
+    for m, n, k in (2 ** rng.uniform(0, (6, 8, 8), (1000, 3))).astype(int):
+        y = np.ones((m, k), np.float32) @ ao.quantize(np.ones((n, k), np.float32), "q4_0").mT
+        assert (y == k).all() and np.allclose(ao.softmax(y), 1 / n)
+    gc.collect()
+    print(len(compiler._compiled), sys.getallocatedblocks())
+"""
+    kernels, blocks = np.array(python("-c", program).split(), int).reshape(5, 2).T
+    assert kernels[4] == kernels[1] < 50
+    assert blocks[4] < blocks[3] + 1000

@@ -12,10 +12,17 @@ from pathlib import Path
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.gguf_types import TENSOR_TYPES
 from arrayops._io.gguf_values import Cursor, Metadata
-from arrayops._io.mapped import MAX_DIMENSIONS, Form, MappedFile, Tensor, check_extents, check_shape
+from arrayops._io.mapped import (
+    MAX_DIMENSIONS,
+    MAX_TENSORS,
+    Form,
+    MappedFile,
+    Tensor,
+    check_extents,
+    check_shape,
+)
 
 MAX_KEYS = 2**16
-MAX_TENSORS = 2**18
 DEFAULT_ALIGNMENT = 32
 
 _SHARD_NAME = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})\.gguf)", re.IGNORECASE)

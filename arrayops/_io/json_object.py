@@ -8,12 +8,19 @@ from typing import Any
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.mapped import MAX_HEADER_BYTES, MappedFile
 
+# A value of 3 bytes can take 80 once parsed, so values are limited too. Each follows one of these marks.
+MAX_MARKS = 2**22
+_MARKS = b",[{"
+
 Pairs = list[tuple[str, Any]]
 
 
 def parse_object(
     path: Path, what: str, data: bytes, build: Callable[[Pairs], dict[str, Any]] = dict
 ) -> dict[str, Any]:
+    check_limit(
+        path, f"the number of commas and opening brackets in {what}", sum(map(data.count, _MARKS)), MAX_MARKS
+    )
     try:
         value = json.loads(data, object_pairs_hook=build)
     except RecursionError:

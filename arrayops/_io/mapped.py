@@ -11,6 +11,7 @@ from arrayops._formats import Scheme
 from arrayops._io.errors import check_limit, refusal
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+MAX_TENSORS = 2**18
 MAX_DIMENSIONS = 32
 MAX_ELEMENTS = 2**48
 

@@ -12,7 +12,15 @@ from typing import Any
 from arrayops._io import safetensors_quantized as quantized
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.json_object import parse_object, read_object, unique_keys
-from arrayops._io.mapped import MAX_HEADER_BYTES, Form, MappedFile, Tensor, check_extents, check_shape
+from arrayops._io.mapped import (
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    Form,
+    MappedFile,
+    Tensor,
+    check_extents,
+    check_shape,
+)
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -43,6 +51,7 @@ def read(file: MappedFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not _maps_to_strings(metadata):
         raise refusal(file.path, "its '__metadata__' is not a map of strings")
+    check_limit(file.path, "the number of tensors", len(header), MAX_TENSORS)
     tensors = {name: _tensor(file, name, entry, base) for name, entry in header.items()}
     check_extents(file, tensors.values())
     if spare := len(file.data) - base - sum(tensor.nbytes for tensor in tensors.values()):

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -80,6 +81,21 @@ def test_bad_header(raw_safetensors, refused, header, cause):
 def test_header_length(raw_safetensors, refused):
     refused(raw_safetensors({}, length=2**63), "limit of 100000000")
     refused(raw_safetensors({}, length=10**8), "has 10 bytes.*100000008")
+
+
+@pytest.mark.parametrize("item", [b"{},", b'"ab",', b"[[[]]],"])
+def test_a_header_of_too_many_values_is_refused_unparsed(raw_safetensors, refused, item):
+    path = raw_safetensors(b'{"w":[' + item * 2**22 + b"0]}")
+    tracemalloc.start()
+    try:
+        refused(path, "commas and opening brackets in its header.*limit")
+        assert tracemalloc.get_traced_memory()[1] < 2 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+def test_too_many_tensors(raw_safetensors, refused):
+    refused(raw_safetensors(dict.fromkeys(range(2**18 + 1))), "number of tensors.*limit")
 
 
 @pytest.fixture
