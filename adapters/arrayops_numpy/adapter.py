@@ -43,7 +43,8 @@ class _Memory:
 
 @cache
 def _run(size: int) -> np.dtype[Any]:
-    return np.dtype((np.void, size))
+    """NumPy's strided copy is faster on integers than on raw bytes."""
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
 class NumpyAdapter(Adapter["Program"]):

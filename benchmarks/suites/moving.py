@@ -49,12 +49,14 @@ def _moves(format: str, shape: Shape, options: Options, table: Table) -> None:
         ao.split(q, [half + _OFFSET]),
     )
     experts, pickled, run = ao.stack([cache, cache]), pickle.dumps(q, protocol=5), q[:-_OFFSET]
+    twice = ao.concat([q, q])
     cases: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], np.ndarray]] = {
         "`concat` of whole tiles": (lambda: ao.concat([top, bottom]), _same, values[: 2 * half]),
         "`concat` off a tile's edge": (lambda: ao.concat(uneven), _same, values),
         "`stack`": (lambda: ao.stack([top, bottom]), _same, values[: 2 * half].reshape(2, half, -1)),
         "`tile`": (lambda: ao.tile(uneven[0], (2, 1)), _same, np.tile(values[: half + _OFFSET], (2, 1))),
         f"`q[{_OFFSET}:]`": (lambda: q[_OFFSET:], _same, values[_OFFSET:]),
+        "`q[::2]`": (lambda: twice[::2], _same, np.tile(values, (2, 1))[::2]),
         "`assign` of a matrix": (lambda: ao.assign(experts, q, index=1), lambda x: x[1], values),
         f"`assign` at row {_OFFSET}": (
             lambda: ao.assign(cache, run, start=_OFFSET),
