@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
+import arrayops as ao
 from benchmarks.checks import Bound, Expected, norm, relative, ulps
 
 Formulas = dict[str, Callable[..., Any]]
@@ -26,6 +27,11 @@ class Case(NamedTuple):
     axis: int
     operands: tuple[np.ndarray, ...]
     expected: Expected
+
+    @property
+    def ours(self) -> Callable[..., Any]:
+        call: Callable[..., Any] = getattr(ao, self.op)
+        return partial(call, axis=self.axis) if self.op in ALONG_AN_AXIS else call
 
 
 def make_case(op: str, shape: tuple[int, ...], dtype: str, axis: int) -> Case:

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,7 @@ class Options:
     model: Sequence[Path]
     tokens: int
     cases: int
-    seed: int | None
+    seed: int
     only: Sequence[int]
 
 
@@ -77,9 +78,7 @@ def parse(arguments: Sequence[str]) -> Options:
     add("--huge", action="store_true", help="dense: add 10⁸ elements, which needs about 8 GB")
     add("--model", nargs="+", default=(), type=Path, metavar="FILE.gguf", help="generation: the files")
     add("--tokens", default=64, type=count, help="generation: how many (default: %(default)s)")
-    add("--cases", default=200, type=count, help="corners: how many to draw (default: %(default)s)")
-    add("--seed", type=int, help="corners: that of an earlier draw (default: a fresh one)")
-    add("--only", nargs="+", default=(), type=int, metavar="CASE", help="corners: the numbers of some cases")
+    add_draws(parser)
     found = parser.parse_args(arguments)
 
     found.suites = found.suites or [suite for suite in SUITES if suite != "generation" or found.model]
@@ -94,6 +93,13 @@ def parse(arguments: Sequence[str]) -> Options:
     ):
         parser.error("--shapes of weights are NxK, such as 1536x576")
     return Options(**vars(found))
+
+
+def add_draws(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cases", default=200, type=count, help="corners: how many to draw (default: %(default)s)")
+    add("--seed", default=secrets.randbits(32), type=int, help="corners: an earlier draw's (default: fresh)")
+    add("--only", nargs="+", default=(), type=int, metavar="CASE", help="corners: the numbers of some cases")
 
 
 def count(text: str) -> int:

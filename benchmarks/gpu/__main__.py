@@ -9,10 +9,10 @@ from importlib.metadata import version
 import cupy
 
 from benchmarks.formats import NAMES
-from benchmarks.options import count, shape
+from benchmarks.options import add_draws, count, shape
 from benchmarks.report import Report, say
 
-SUITES = ("quantized", "formats", "products", "dense", "overheads")
+SUITES = ("quantized", "formats", "products", "dense", "overheads", "corners")
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Three frameworks share the card.
 parser = argparse.ArgumentParser("python -m benchmarks.gpu", description="Race arrayops on a CUDA GPU.")
@@ -35,6 +35,7 @@ add(
     help="of our activations. cuBLAS keeps float16",
 )
 add("--no-jax", dest="jax", action="store_false", help="leave out JAX, as an interface and as a peer")
+add_draws(parser)
 options = parser.parse_args()
 if unknown := [suite for suite in options.suites if suite not in SUITES]:
     parser.error(f"the suites are {', '.join(SUITES)}, not {unknown[0]!r}")

@@ -50,6 +50,10 @@ def _replayed(replay: Callable[[], Any], stream: Any) -> float:
     return float(median(map(cupy.cuda.get_elapsed_time, events, events[1:]))) / 1e3
 
 
+def _on_cupy(result: Any) -> Any:
+    return tuple(map(cupy.from_dlpack, result)) if isinstance(result, tuple) else cupy.from_dlpack(result)
+
+
 def on_cupy(calls: Calls) -> Timer:
     calls = _repeated(calls)
     cupy.cuda.Device().synchronize()
@@ -73,11 +77,11 @@ def on_torch(calls: Calls) -> Timer:
         results = [call() for call in calls]
     return lambda: (
         _replayed(graph.replay, cupy.cuda.Stream.null) / len(calls),
-        cupy.from_dlpack(results[-1]),
+        _on_cupy(results[-1]),
     )
 
 
-def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], seconds: float) -> Timer:
+def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], seconds: float = 1e-6) -> Timer:
     """Of calls that take about `seconds`, in one jitted function. Barriers keep XLA from merging them."""
     import jax
 
@@ -89,7 +93,7 @@ def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], se
             inputs, results[-1:] = jax.lax.optimization_barrier((operands[i % len(operands)], results[-1:]))
             results.append(function(*inputs))
         # Each array that leaves the function costs the host more than a small call costs the device.
-        return results[-1], jax.numpy.stack([y.ravel()[0] for y in results])
+        return results[-1], jax.numpy.stack([y.ravel()[0] for y in jax.tree.leaves(results)])
 
     jitted = jax.jit(chain)
 
@@ -99,7 +103,7 @@ def on_jax(function: Callable[..., Any], operands: Sequence[tuple[Any, ...]], se
         for _ in range(_JITTED_CALLS):
             results = jitted(operands)
         jax.block_until_ready(results)
-        return (time.perf_counter() - start) / _JITTED_CALLS / count, cupy.from_dlpack(results[0])
+        return (time.perf_counter() - start) / _JITTED_CALLS / count, _on_cupy(results[0])
 
     cupy.cuda.Device().synchronize()
     return timer
@@ -119,14 +123,22 @@ def on_host(call: Callable[[], Any]) -> Timer:
     return timer
 
 
-def race(timers: Mapping[str, Timer], error: Error | Mapping[str, Error], bound: float) -> list[Result]:
-    """They take turns, since a hot card slows its clock. Only ours, the first, must keep within `bound`."""
+def in_turns(timers: Mapping[str, Timer]) -> dict[str, tuple[float, Any]]:
+    """Each one's median time and last output. They take turns, since a hot card slows its clock."""
     rounds = [[timer() for timer in timers.values()] for _ in range(_PASSES)]
+    return {
+        name: (median(seconds for seconds, _ in turns), turns[-1][1])
+        for name, turns in zip(timers, zip(*rounds, strict=True), strict=True)
+    }
+
+
+def race(timers: Mapping[str, Timer], error: Error | Mapping[str, Error], bound: float) -> list[Result]:
+    """Only ours, the first, must keep within `bound`."""
     results: list[Result] = []
-    for name, turns in zip(timers, zip(*rounds, strict=True), strict=True):
-        found = (error[name] if isinstance(error, Mapping) else error)(turns[-1][1])
+    for name, (seconds, output) in in_turns(timers).items():
+        found = (error[name] if isinstance(error, Mapping) else error)(output)
         fault = None if found <= bound * (_PEERS_SLACK if results else 1) else f"error {found:.1e}"
-        results.append(Result(name, median(seconds for seconds, _ in turns), fault))
+        results.append(Result(name, seconds, fault))
     return results
 
 

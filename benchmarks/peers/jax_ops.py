@@ -1,4 +1,4 @@
-"""The dense ops under `jax.jit`, on operands that JAX already holds."""
+"""The dense ops under `jax.jit` on the CPU, on operands that JAX already holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.operations import LAYER_EPS, RMS_EPS, SLOPE, Case, Formulas
+from benchmarks.operations import Case
+from benchmarks.peers.jax_formulas import formulas
 from benchmarks.timing import Contestant
 
 _config: Any = jax.config
@@ -27,30 +28,3 @@ def timed(compiled: Callable[..., Any], case: Case) -> Callable[[], Any]:
         return weights.block_until_ready(), total.block_until_ready()
 
     return pair if case.op == "exp_sum" else lambda: compiled(*operands).block_until_ready()
-
-
-def formulas(axis: int) -> Formulas:
-    def normalize(x: Any, weight: Any, eps: float) -> Any:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * weight
-
-    return {
-        "sigmoid": jax.nn.sigmoid,
-        "tanh": jnp.tanh,
-        "erf": jax.lax.erf,
-        "silu": jax.nn.silu,
-        "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # `jax.nn.gelu` takes the slower erfc.
-        "relu": jax.nn.relu,
-        "leaky_relu": lambda x: jax.nn.leaky_relu(x, SLOPE),
-        "multiply": jnp.multiply,
-        "lookup": lambda table, codes: table[codes],
-        "sum": lambda x: x.sum(axis),
-        "mean": lambda x: x.mean(axis),
-        "max": lambda x: x.max(axis),
-        "min": lambda x: x.min(axis),
-        "logsumexp": lambda x: jax.nn.logsumexp(x, axis),
-        "softmax": lambda x: jax.nn.softmax(x, axis),
-        "log_softmax": lambda x: jax.nn.log_softmax(x, axis),
-        "exp_sum": lambda x, shift: (weights := jnp.exp(x - shift), weights.sum(axis, jnp.float32)),
-        "rms_norm": lambda x, w: normalize(x, w, RMS_EPS),
-        "layer_norm": lambda x, w, b: normalize(x - x.mean(-1, keepdims=True), w, LAYER_EPS) + b,
-    }

@@ -16,7 +16,7 @@ _MODE.__enter__()
 
 
 def contestant(case: Case) -> Contestant:
-    formula = _formulas(case.axis, case.operands[0].shape[-1:])[case.op]
+    formula = formulas(case.axis, case.operands[0].shape[-1:])[case.op]
     return Contestant("PyTorch", partial(formula, *map(_tensor, case.operands)), case.expected)
 
 
@@ -31,7 +31,7 @@ def product(x1: np.ndarray, x2: np.ndarray, expected: Expected) -> Contestant:
     return Contestant("PyTorch", lambda: matmul(a, b), expected)
 
 
-def _formulas(axis: int, row: tuple[int, ...]) -> Formulas:
+def formulas(axis: int, row: tuple[int, ...]) -> Formulas:
     return {
         "sigmoid": lambda x: x.sigmoid(),
         "tanh": lambda x: x.tanh(),

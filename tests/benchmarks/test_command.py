@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from benchmarks import checks, weights
+from benchmarks import checks, draws, weights
 from benchmarks.command import main
 from benchmarks.formats import NAMES
 from benchmarks.options import parse
 from benchmarks.report import Report, Table
-from benchmarks.suites import corners
 from benchmarks.timing import Contestant, Result, fastest, race
 
 # With this many rows there is no bandwidth to measure.
@@ -41,8 +40,8 @@ def test_wrong_output_fails_the_command(op, arguments, factor, monkeypatch, caps
 
 
 def test_random_cases_repeat_with_their_seed(monkeypatch, capsys):
-    monkeypatch.setattr(corners, "_MOST_ELEMENTS", 1000)
-    monkeypatch.setattr(corners, "_LONGEST", 100)
+    monkeypatch.setattr(draws, "_MOST_ELEMENTS", 1000)
+    monkeypatch.setattr(draws, "_LONGEST", 100)
 
     def cases(*arguments):
         assert main(parse(["corners", "--seed", "1", *arguments, *QUICK])) == 0
