@@ -48,4 +48,5 @@ TENSOR_TYPES = {
     40: TensorType("nvfp4", 64, 36),
     41: TensorType("q1_0", 128, 18),
     42: TensorType("q2_0", 64, 18),
+    43: TensorType("float8_e4m3fn", 1, 1),
 }

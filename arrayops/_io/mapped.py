@@ -44,7 +44,8 @@ class MappedFile:
         if self.data[:4] == b"GGUF":
             return "GGUF"
         self.require(9, "a header")
-        if self.data[8:9] == b"{":
+        # Text can have white space there too, but not after a length that ends in zeros.
+        if self.data[8:9] == b"{" or (self.data[8:9].isspace() and self.data[4:8] == bytes(4)):
             return "safetensors"
         raise refusal(
             self.path, f"it is not a model file (GGUF or safetensors): it begins {self.data[:64]!r}"

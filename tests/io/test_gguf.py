@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
 from arrayops._formats import FORMATS
-from arrayops._io import FormatError, load
+from arrayops._io import FormatError, load, save
 from arrayops._io.gguf_types import TENSOR_TYPES
 from arrayops._ops.decoding import dequantize
 
@@ -39,7 +39,7 @@ def assert_holds(model, arrays):
 @pytest.mark.parametrize("raw_type", Type, ids=lambda raw_type: raw_type.name)
 def test_types_agree_with_the_gguf_package(raw_type):
     name, block, nbytes = TENSOR_TYPES[raw_type]
-    assert name.replace("float", "f").replace("int", "i") == raw_type.name.lower()
+    assert name.replace("float", "f").replace("int", "i").removesuffix("fn") == raw_type.name.lower()
     # The package gives q8_1 two float32 fields, where ggml's block has two float16s.
     assert (block, nbytes) == ((32, 36) if name == "q8_1" else gguf.GGML_QUANT_SIZES[raw_type])
 
@@ -54,6 +54,15 @@ def test_dense(write_gguf, dtype):
 def test_bfloat16(write_gguf):
     path = write_gguf({"w": (gguf.quants.quantize(MATRIX, Type.BF16), Type.BF16)})
     assert_holds(load(path), {"w": MATRIX.astype(ml_dtypes.bfloat16)})
+
+
+def test_float8(raw_gguf, tmp_path):
+    """ggml's type 43, which the gguf package does not have in every release."""
+    path = raw_gguf([], [("w", [16, 2], 43, 0)], bytes([0x01, 0x38, 0xC4, 0x7E] * 8))
+    want = np.array([[2**-9, 1, -3, 448] * 4] * 2, ml_dtypes.float8_e4m3fn)
+    assert_holds(load(path), {"w": want})
+    save(tmp_path / "saved.gguf", {"w": want})
+    assert (tmp_path / "saved.gguf").read_bytes() == path.read_bytes()
 
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.blocks])
@@ -250,3 +259,12 @@ def test_shard_of_another_model(shards, write_gguf, refused):
 def test_renamed_shard(shards, refused):
     refused(shards[0].rename(shards[0].with_name("model.gguf")), "one of 3 shards")
     refused(shards[1].rename(shards[1].with_name("model-00004-of-00003.gguf")), "shard 4 of 3")
+
+
+def test_merged_shards(write_gguf):
+    def keys(writer):  # As `llama-gguf-split --merge` leaves them.
+        writer.add_uint16("split.no", 0)
+        writer.add_uint16("split.count", 0)
+        writer.add_int32("split.tensors.count", 5)
+
+    assert_holds(load(write_gguf(FIVE, setup=keys)), FIVE)

@@ -4,7 +4,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from arrayops._io import FormatError, load
 
@@ -44,6 +44,12 @@ def test_unaligned_tensor(raw_safetensors):
     header = {"byte": entry("U8", [1], [0, 1]), "w": entry("F32", [2, 3], [1, 25])}
     path = raw_safetensors(json.dumps(header).encode().ljust(256), b"\0" + MATRIX.tobytes())
     np.testing.assert_array_equal(load(path)["w"], MATRIX)
+
+
+@pytest.mark.parametrize("space", [b" ", b"\t\r\n", b" " * 4096], ids=len)
+def test_white_space_before_the_header(raw_safetensors, space):
+    path = raw_safetensors(space + json.dumps({"w": entry()}).encode(), bytes(range(4)))
+    assert load(path)["w"].tolist() == load_file(path)["w"].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("label", ["F4", "q4_0", "float32"])
@@ -139,6 +145,15 @@ def test_missing_shard_is_named(index, refused):
     refused(index, "'model-00002-of-00002.safetensors' is missing")
     index.unlink()
     refused(index.parent, "but no .*index")
+
+
+def test_damaged_shard_is_named(index, refused):
+    shard = index.with_name("model-00002-of-00002.safetensors")
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-1])
+    refused(index, f"has {len(whole) - 1} bytes, and needs at least {len(whole)} ", named=shard)
+    shard.write_text("version https://git-lfs")
+    refused(index, "not a model file.*git-lfs", named=shard)
 
 
 @pytest.mark.parametrize("shard", ["../out.safetensors", "x/../../out.safetensors", "..\\out", "C:out", None])

@@ -69,7 +69,7 @@ def theirs(tmp_path, request):
         writer.add_key_value(f"many.{kind.name}", [1, 0], V.ARRAY, kind)
     writer.add_array("tokens", ["é", ""])
     writer.add_tensor("norm", weights(7))
-    for format, shape in {"q4_k": (3, 256), "iq2_xxs": (2, 256), "q8_0": (64,)}.items():
+    for format, shape in {"q4_k": (3, 256), "iq2_xxs": (2, 256), "q8_k": (2, 256), "q8_0": (64,)}.items():
         writer.add_tensor(format, random_blocks(format, *shape), raw_dtype=T[format.upper()])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -294,6 +294,12 @@ def test_a_refusal_leaves_the_old_file(tmp_path, name, arrays, metadata, cause):
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
 
 
+@pytest.mark.parametrize(("format", "k"), [("q4_0", 33), ("nf4", 64)])
+def test_a_refusal_comes_before_any_file_is_opened(tmp_path, format, k):
+    with pytest.raises(ao.FormatError, match=f"'w'.*{format}"):
+        ao.save(tmp_path / "none" / "a.gguf", {"b": weights(2), "w": ao.quantize(weights(2, k), format)})
+
+
 @pytest.mark.parametrize("arrays", [[weights(1)], {1: weights(1)}, {"w": [1.0]}, {"w": np.ma.ones(2)}])
 def test_what_is_no_mapping_of_arrays(tmp_path, arrays):
     with pytest.raises(TypeError, match=r"mapping|strings|'w'"):
@@ -344,6 +350,26 @@ arrayops.save(sys.argv[1], {"w": numpy.zeros(9)})
     ao.save(path := tmp_path / "a.gguf", {"w": np.ones(2)})
     assert subprocess.run([sys.executable, "-c", program, path], check=False).returncode == -signal.SIGKILL
     assert ao.load(tmp_path)["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("action", "status"), [("SIG_IGN", errno.EFBIG), ("SIG_DFL", -signal.SIGXFSZ)])
+def test_a_write_that_stops_inside_a_tensor_leaves_the_old_file(tmp_path, action, status):
+    """At a limit on files' size, the write fails or the process is killed."""
+    program = f"""
+import resource, signal, sys, numpy, arrayops
+sys.dont_write_bytecode = True
+signal.signal(signal.SIGXFSZ, signal.{action})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+try:
+    arrayops.save(sys.argv[1], dict(w=numpy.zeros(2**16)))
+except OSError as error:
+    sys.exit(error.errno)
+"""
+    (path := tmp_path / "a.safetensors").write_bytes(b"old")
+    assert subprocess.run([sys.executable, "-c", program, path], check=False).returncode == status
+    assert path.read_bytes() == b"old"
+    assert [draft.stat().st_size for draft in tmp_path.glob(".*.partial")] == ([2**16] if status < 0 else [])
 
 
 @both
