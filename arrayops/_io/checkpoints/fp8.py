@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from arrayops._arrays import FLOATS
 from arrayops._io.arrays import dense_view
 from arrayops._io.checkpoints import schemes
 from arrayops._io.checkpoints.groups import Tiles, along_rows
@@ -14,6 +15,7 @@ from arrayops._quantized import QuantizedArray
 
 def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
     settings.choice("fmt", ["e4m3"], "e4m3")
+    settings.choice("expert_dtype", ["fp8"], "fp8")
     blocks = Tiles(*settings.sizes("weight_block_size")) if settings.get("weight_block_size") else None
     types: tuple[str, ...] = (*SCALES, "float8_e8m0fnu")
     if settings.get("scale_fmt") == "ue8m0":
@@ -21,8 +23,12 @@ def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
     # Stacked experts are not called `weight`.
     for parts in checkpoint.having("_scale_inv"):
         yield _module(parts, "", "_scale_inv", types, blocks)
-    for parts in checkpoint.having("weight_scale"):
-        yield _module(parts, "weight", "weight_scale", types, blocks)
+    for scale in ("weight_scale", "qscale_weight"):
+        for parts in checkpoint.having(scale):
+            yield _module(parts, "weight", scale, types, blocks)
+    for parts in checkpoint.having("scale"):
+        if parts.type_of("weight") not in (None, *FLOATS):  # A norm may have a `scale` too.
+            yield _module(parts, "weight", "scale", types, blocks)
 
 
 def _module(parts: Parts, weight: str, scale: str, types: tuple[str, ...], blocks: Tiles | None) -> Module:

@@ -16,8 +16,9 @@ from arrayops._ops.parts import from_stream
 from arrayops._quantized import QuantizedArray
 
 _AFFINE_WIDTHS = (2, 3, 4, 5, 6, 8)
-_FLOAT_MODES = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}  # Their bits and group sizes.
-_MODES = ("affine", *_FLOAT_MODES)
+# Each mode's bits and group size. Only "affine" may have others.
+_DEFAULTS = {"affine": (4, 64), "mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
+_MODES = tuple(_DEFAULTS)
 
 
 def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
@@ -29,20 +30,19 @@ def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
             or parts.type_of("scales") == "uint8"
             or parts.type_of("biases")
         ):
-            # An override stands alone: one without a mode is affine, whatever the model's mode is.
+            # An override stands alone: what it leaves out is MLX's default, and not the model's setting.
             overridden = isinstance(settings.get(parts.name), dict)
-            yield _module(parts, settings.section(parts.name) if overridden else settings, settings)
+            yield _module(parts, settings.section(parts.name) if overridden else settings)
 
 
-def _module(parts: Parts, own: Settings, model: Settings) -> Module:
-    mode = own.choice("mode", _MODES, "affine")
+def _module(parts: Parts, settings: Settings) -> Module:
+    mode = settings.choice("mode", _MODES, "affine")
+    bits, group = _DEFAULTS[mode]
     if mode == "affine":
-        bits = (own if own.get("bits") else model).choice("bits", _AFFINE_WIDTHS)
-        group = (own if own.get("group_size") else model).size("group_size")
+        bits, group = settings.choice("bits", _AFFINE_WIDTHS, bits), settings.size("group_size", group)
     else:
-        bits, group = _FLOAT_MODES[mode]
-        own.choice("bits", [bits], bits)
-        own.choice("group_size", [group], group)
+        settings.choice("bits", [bits], bits)
+        settings.choice("group_size", [group], group)
     if parts.type_of("global_scale"):
         raise parts.refusal("has a 'global_scale', which is not supported")
 

@@ -38,8 +38,8 @@ class Settings:
                 return option
         raise self.unsupported(key, " or ".join(map(repr, supported)))
 
-    def size(self, key: str) -> int:
-        if not is_size(value := self.get(key)):
+    def size(self, key: str, default: int | None = None) -> int:
+        if not is_size(value := self.get(key, default)):
             raise self.unsupported(key, "a positive integer")
         return int(value)
 

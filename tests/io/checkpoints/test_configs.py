@@ -88,6 +88,12 @@ def test_mlx_overrides(tmp_path):
     check(tmp_path, samples, samples["a"].set(**overrides).config() | e.fp8().config())
 
 
+def test_an_mlx_override_takes_nothing_from_the_model(tmp_path):
+    samples = {"a": e.mlx(8, 32), "b": e.mlx(4, 64, (5, 128)), "c": e.mlx(6, 64, (5, 128))}
+    overrides = {"b": {"mode": "affine"}, "c": {"bits": 6, "group_size": None}}
+    check(tmp_path, samples, samples["a"].set(**overrides).config())
+
+
 def test_compressed_tensors_groups(tmp_path):
     targeted = {
         "x.up": (["Linear"], e.ct_integers()),
@@ -122,6 +128,11 @@ def test_dense_modules_stay(tmp_path, sample):
     }
     tensors["position_ids"] = np.arange(4)[None]
     assert set(ao.load(e.write(tmp_path, tensors, sample.config()))) == set(tensors)
+
+
+def test_a_norm_may_have_the_name_of_fp8_scales(tmp_path):
+    tensors = {"a.scale": e.reals("f2", 8), "b.scale": e.reals("f2", 1), "b.weight": e.reals("f2", 4, 8)}
+    assert set(ao.load(e.write(tmp_path, tensors, e.fp8().config()))) == set(tensors)
 
 
 def test_parts_in_different_shards(tmp_path, refused):

@@ -65,6 +65,7 @@ CASES = {
     "fp8 tensor": e.fp8((10, 70), part="weight_scale", stored=()),
     "fp8 tensor, inverse": e.fp8((10, 70), stored=(1,)),
     "fp8 tensor, among blocks": e.fp8((10, 70), stored=()).set(weight_block_size=[4, 32]),
+    **{f"fp8 {part}": e.fp8(part=part) for part in ("scale", "qscale_weight")},
     "fp8 channel": e.fp8((1, 70), part="weight_scale", stored=(10,)),
     **{f"mlx {b} bits": e.mlx(b) for b in (2, 3, 4, 5, 6, 8)},
     "mlx experts": e.mlx(shape=(3, 5, 96), dtype=e.BF16),

@@ -88,6 +88,8 @@ def last_byte(sample, part, value):
         (targets("re:(", "Linear"), "valid patterns"),
         (targets("re:(.*)*x", "Linear"), "repeat no parenthesized group"),
         (targets("re:" + ".*" * 9 + "x", "Linear"), "at most 8 repeats"),
+        (e.fp8().set(expert_dtype="fp4"), "'expert_dtype' is 'fp4'"),
+        (e.fp8(part="scale").put({"weight": np.zeros((10, 70), np.int8)}), "'m.weight' of type int8"),
         (e.fp8().set(fmt="e5m2"), "'fmt' is 'e5m2'"),
         (e.fp8().put({"weight": np.zeros((10, 70), ml_dtypes.float8_e5m2)}), "float8_e5m2"),
         (e.fp8().set(weight_block_size=[8, 32]), r"'m.weight_scale_inv' of shape \(3, 3\).*need \(2, 3\)"),
