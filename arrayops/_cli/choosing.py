@@ -52,7 +52,7 @@ class Policy(NamedTuple):
         named = [format for pattern, format in self.rules if fnmatchcase(tensor.name, pattern)]
         format, form = named[-1] if named else self.format, tensor.form
         is_vector = len(form.shape) < 2 or math.prod(form.shape[:-1]) < 2
-        if format in (KEEP, form.type) or (is_vector and not named):
+        if format == KEEP or (format == form.type and form.kind != "dense") or (is_vector and not named):
             return Choice(KEEP)
         if is_vector:
             return Choice(KEEP, "it is a vector")
@@ -66,7 +66,8 @@ class Policy(NamedTuple):
 
     def _obstacle(self, form: Form, format: str) -> str | None:
         span = FORMATS[format].scheme.stored(form.shape[-1]).span
-        if form.kind != "module" and not form.records and form.type not in (*FLOATS, *FORMATS):
+        known = FLOATS if form.kind == "dense" else FORMATS  # "int8" is a dtype and a format.
+        if form.kind != "module" and not form.records and form.type not in known:
             return "that type cannot be quantized"
         if 0 in form.shape:
             return "it is empty"

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from arrayops._cli.text import megabytes, print_table
+from arrayops._cli.text import print_table
 from arrayops._io import load
 from arrayops._io.mapped import Stored
+from arrayops._io.sizes import size_text
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -59,7 +60,7 @@ def _size(tensors: Sequence[Stored]) -> dict[str, Any]:
 
 
 def _bytes(row: dict[str, Any]) -> str:
-    return "?" if row["bytes"] is None else megabytes(row["bytes"])
+    return "?" if row["bytes"] is None else size_text(row["bytes"])
 
 
 def _bits(row: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from arrayops._cli.choosing import KEEP, Policy
 from arrayops._cli.importance import Importances
-from arrayops._cli.text import megabytes, print_table, printable
+from arrayops._cli.text import print_table, printable
 from arrayops._formats import FORMATS
 from arrayops._formats.rounding import BY_SEARCH
 from arrayops._formats.scheme import LONGEST_SPAN
@@ -26,6 +26,7 @@ from arrayops._io.gguf_values import Metadata
 from arrayops._io.mapped import Stored
 from arrayops._io.safetensors_quantized import form_of
 from arrayops._io.saving import write
+from arrayops._io.sizes import size_text
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.encoding import quantize
 from arrayops._ops.searching import refusal
@@ -169,7 +170,7 @@ def _encode(tensor: Stored, format: str, importance: np.ndarray | None, tally: _
 def _report(tallies: Mapping[str, _Tally]) -> None:
     def row(name: str, tally: _Tally) -> list[str]:
         error = f"{math.sqrt(tally.noise / tally.signal):.2%}" if tally.signal else ""
-        return [name, str(tally.tensors), megabytes(tally.before), megabytes(tally.after), error]
+        return [name, str(tally.tensors), size_text(tally.before), size_text(tally.after), error]
 
     groups = tallies.values()
     total = _Tally(

@@ -15,7 +15,3 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: i
     for line in lines:
         cells = [cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)]
         print("  ".join(cells).rstrip())
-
-
-def megabytes(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.1f} MB"

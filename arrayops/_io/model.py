@@ -11,6 +11,7 @@ from arrayops._io import checkpoints, gguf, safetensors
 from arrayops._io.arrays import to_array
 from arrayops._io.folder import find_model
 from arrayops._io.mapped import MappedFile, Stored
+from arrayops._io.sizes import size_text
 
 
 class Model(Mapping[str, Any]):
@@ -53,10 +54,10 @@ class Model(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         tensors = self._tensors.values()
-        megabytes = sum(tensor.nbytes for tensor in tensors) / 1e6
+        size = size_text(sum(tensor.nbytes for tensor in tensors))
         types = Counter("unknown" if t.form.kind == "unknown" else t.form.type for t in tensors)
         counts = "".join(f", {count} {name}" for name, count in types.most_common())
-        return f"<Model {str(self._path)!r}: {len(self)} tensors in {megabytes:.1f} MB{counts}>"
+        return f"<Model {str(self._path)!r}: {len(self)} tensors in {size}{counts}>"
 
 
 def load(path: str | os.PathLike[str], /, *, xp: ModuleType | None = None, device: object = None) -> Model:

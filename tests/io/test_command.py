@@ -62,6 +62,15 @@ def test_inspect(command, tmp_path):
     assert re.search(r"^w +q4_0 +\(64, 3\) +4\.50\n\\x1b\[2J\\né +float16", shown, re.MULTILINE)
 
 
+@pytest.mark.parametrize(
+    ("nbytes", "text"),
+    [(0, "0 B"), (999, "999 B"), (1000, "1.0 kB"), (999_949, "999.9 kB"), (999_951, "1.0 MB")],
+)
+def test_a_size_is_in_a_unit_that_shows_it(command, tmp_path, nbytes, text):
+    ao.save(path := tmp_path / "a.gguf", {"w": np.zeros(nbytes, np.int8)})
+    assert re.search(rf"^all +1 +{nbytes:,} +{text} ", command("inspect", path)[1], re.MULTILINE)
+
+
 def test_quantize_to_gguf(command, source, arrays, tmp_path):
     out = tmp_path / "out.gguf"
     rules = ["--tensor", "output.*=keep", "--tensor", "output.w*=q8_0"]
@@ -130,6 +139,15 @@ def test_quantize_to_safetensors_and_again(command, arrays, tmp_path):
             want = ao.quantize(x, "q8_0")
             assert np.array_equal(ao.dequantize(first[name]), ao.dequantize(want))
             assert np.array_equal(ao.dequantize(ao.load(out)[name]), ao.dequantize(ao.quantize(want, "q4_1")))
+
+
+def test_dense_int8_is_not_the_format_of_that_name(command, tmp_path):
+    path, x = tmp_path / "a.safetensors", np.arange(64, dtype=np.int8).reshape(2, 32)
+    ao.save(path, {"w": x})
+    for format in ("q4_0", "int8"):
+        shown = command("quantize", path, path, "--format", format, "--overwrite")[1]
+        assert "w stays int8: that type cannot be quantized" in shown
+        np.testing.assert_array_equal(ao.load(path)["w"], x, strict=True)
 
 
 def test_a_transposed_array_keeps_its_groups(command, arrays, tmp_path):

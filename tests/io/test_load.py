@@ -41,7 +41,7 @@ def test_read_only_mapping(path):
     model = load(str(path))
     assert isinstance(model, Mapping)
     assert model.get("absent") is None
-    assert re.search(rf"{path.name}.*2 tensors.*1 float32, 1 int16", repr(model))
+    assert re.search(rf"{path.name}.*2 tensors in 160 B, 1 float32, 1 int16", repr(model))
     with pytest.raises(KeyError):
         model["absent"]
     for mapping in (model, model.metadata):
@@ -128,10 +128,16 @@ def test_pipe(tmp_path, refused):
     refused(tmp_path / "a.gguf", "not a regular file")
 
 
-@pytest.mark.parametrize("text", ["version https://git-lfs.github.com/spec/v1\noid", "<!DOCTYPE html><html>"])
+@pytest.mark.parametrize(
+    "text", ["version https://git-lfs.github.com/spec/v1\noid", "<!DOCTYPE html><html>", "<html>   <head>"]
+)
 def test_not_a_model(path, refused, text):
     path.write_text(text)
     assert text[:20] in refused(path, "not a model file")
+
+
+def test_a_refusal_is_a_value_error():
+    assert issubclass(FormatError, ValueError)
 
 
 def test_cut_short_anywhere(path, refused):
