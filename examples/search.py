@@ -59,13 +59,14 @@ def made_up(library: Any, count: int, width: int) -> Array:
 
 def from_file(library: Any, path: Path, name: str | None) -> Array:
     """The named matrix, or else the first of the tallest."""
-    if name is None:
-        heights = {key: x.shape[0] for key, x in ao.load(path).items() if x.ndim == 2}
-        name = max(heights, key=heights.__getitem__)
-    return ao.load(path, xp=library)[name]
+    model = ao.load(path)
+    heights = {key: x.shape[0] for key in model if name in (None, key) and (x := model[key]).ndim == 2}
+    if not heights:
+        raise ValueError(f"{path} holds no matrix" + (f" named {name!r}" if name else ""))
+    return ao.to_device(model[max(heights, key=heights.__getitem__)], xp=library)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--xp", default="numpy", metavar="MODULE", help="an array library (default: %(default)s)")
@@ -85,9 +86,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--queries", type=int, default=100, help="rows that are held out to search for (default: %(default)s)"
     )
     add("-k", type=int, default=10, help="results for each query (default: %(default)s)")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def run(options: argparse.Namespace) -> None:
     if min(options.rows, options.width, options.queries, options.k) < 1:
-        parser.error("--rows, --width, --queries and -k must be positive")
+        raise ValueError("--rows, --width, --queries and -k must be positive")
 
     library = importlib.import_module(options.xp)
     library = ao.array_namespace(library.asarray(0))
@@ -96,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     else:
         embeddings = made_up(library, options.rows + options.queries, options.width)
     if embeddings.shape[0] <= options.queries:
-        parser.error(f"--queries must be fewer than the {embeddings.shape[0]} embeddings")
+        raise ValueError(f"--queries must be fewer than the {embeddings.shape[0]} embeddings")
     table, queries = ao.split(normalized(embeddings), [-options.queries])
     wanted, (rows, width) = top_k(queries, table, options.k), table.shape
     print(f"{rows:,} embeddings of {width}, {4 * rows * width / 1e6:.1f} MB in float32")
@@ -104,6 +108,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         q = ao.quantize(table, format)
         share = recall(top_k(queries, q, options.k), wanted)
         print(f"{format:>7}: {q.nbytes / 1e6:6.1f} MB, recall@{options.k} {share:.3f}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    try:
+        run(parser.parse_args(arguments))
+    except (ImportError, NotImplementedError, OSError, ValueError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -31,3 +31,21 @@ def test_more_bits_recall_more(tmp_path, capsys, rng, source):
     fine, coarse = map(float, re.findall(r"recall@10 (\S+)", printed))
     assert "500 embeddings of 64" in printed
     assert 1 >= fine > 0.97 > coarse > 0.7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--embeddings none.gguf", "No such file"),
+        ("--embeddings a.gguf", "a.gguf holds no matrix"),
+        ("--embeddings a.gguf --tensor w", "a.gguf holds no matrix named 'w'"),
+        ("--formats iq2_s --rows 2 --width 2 --queries 1", "iq2_s can be read but not encoded"),
+        ("--xp abacus", "No module named 'abacus'"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    ao.save("a.gguf", {"vector": np.ones(3)})
+    with pytest.raises(SystemExit, match="2"):
+        search.main(arguments.split())
+    assert message in capsys.readouterr().err
