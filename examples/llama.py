@@ -136,9 +136,8 @@ class Llama:
                 layer.down, ao.multiply(ao.silu(gate_up[:, :half]), gate_up[:, half:]), residual=x
             )
 
-        return self._linear(weights.head, ao.rms_norm(x[wanted, :], weights.norm, eps=config.eps)), tuple(
-            updated
-        )
+        logits = self._linear(weights.head, ao.rms_norm(x[wanted, :], weights.norm, eps=config.eps))
+        return logits, tuple(updated)
 
     def _linear(self, linear: Linear, x: Array, residual: Array | None = None) -> Array:
         weight, bias, factors = linear

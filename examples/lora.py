@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import arrayops as ao
 import checkpoint
 from generate import DEFAULT_MODEL, Parser, generate, printable, reply
-from llama import Array, Linear, Llama, Weights
+from llama import Array, Llama, Weights
 
 Adapter = list[tuple[Array, Array]]  # For each layer, the two factors beside its attention's output.
 
@@ -30,7 +30,7 @@ def new_adapter(weights: Weights, rank: int) -> Adapter:
 
 def adapted(weights: Weights, adapter: Adapter) -> Weights:
     layers = (
-        layer._replace(output=Linear(layer.output.weight, layer.output.bias, factors))
+        layer._replace(output=layer.output._replace(factors=factors))
         for layer, factors in zip(weights.layers, adapter, strict=True)
     )
     return weights._replace(layers=tuple(layers))
@@ -68,10 +68,8 @@ def run(options: argparse.Namespace) -> None:
     if min(options.rank, options.steps) < 1:
         raise ValueError("--rank and --steps must be at least 1")
     model, tokenizer = checkpoint.load(options.model, jnp, options.format, "full")
-    prompt, answer = (
-        tokenizer.encode(options.prompt, chat=False),
-        tokenizer.encode(options.prompt + options.answer, chat=False),
-    )
+    prompt = tokenizer.encode(options.prompt, chat=False)
+    answer = tokenizer.encode(options.prompt + options.answer, chat=False)
     if not prompt or answer[: len(prompt)] != prompt or len(answer) == len(prompt):
         raise ValueError(
             "--prompt and --answer must each have tokens of their own: start --answer with a space"

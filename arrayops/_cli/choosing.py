@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from arrayops._arrays import FLOATS
 from arrayops._formats import FORMATS
-from arrayops._io.mapped import Form, Stored
 from arrayops._io.safetensors_quantized import form_of, stored_shape
+from arrayops._io.tensors import Form, Stored
 
 KEEP = "keep"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from arrayops._io import load
 from arrayops._io.errors import refusal
-from arrayops._io.mapped import Stored
+from arrayops._io.tensors import Stored
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.searching import checked_importance
 

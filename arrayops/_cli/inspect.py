@@ -9,8 +9,8 @@ from typing import Any
 
 from arrayops._cli.text import print_table
 from arrayops._io import load
-from arrayops._io.mapped import Stored
 from arrayops._io.sizes import size_text
+from arrayops._io.tensors import Stored
 
 
 def arguments(parser: ArgumentParser) -> None:

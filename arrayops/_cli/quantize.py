@@ -1,10 +1,8 @@
 """Write a model with its matrices quantized."""
 
-import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -15,7 +13,8 @@ from tqdm import tqdm
 
 from arrayops._cli.choosing import KEEP, Policy
 from arrayops._cli.importance import Importances
-from arrayops._cli.text import print_table, printable
+from arrayops._cli.report import Tally, print_report
+from arrayops._cli.text import printable
 from arrayops._formats import FORMATS
 from arrayops._formats.rounding import BY_SEARCH
 from arrayops._formats.scheme import LONGEST_SPAN
@@ -23,10 +22,9 @@ from arrayops._io import load
 from arrayops._io.arrays import to_array
 from arrayops._io.entries import Entry, bytes_of, entries_of
 from arrayops._io.gguf_values import Metadata
-from arrayops._io.mapped import Stored
 from arrayops._io.safetensors_quantized import form_of
 from arrayops._io.saving import write
-from arrayops._io.sizes import size_text
+from arrayops._io.tensors import Stored
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.encoding import quantize
 from arrayops._ops.searching import refusal
@@ -36,18 +34,6 @@ _IN_GGUF = [name for name in _ENCODED if not form_of(name, (1, LONGEST_SPAN)).re
 # GGUF's `general.file_type`. Of llama.cpp's mixes, the small one is nearest to a single format.
 _FILE_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9, "iq4_nl": 25, "iq4_xs": 30}
 _FILE_TYPES |= {"q2_k": 10, "q3_k": 11, "q4_k": 14, "q5_k": 16, "q6_k": 18}
-_COMPARED_AT_ONCE = 1 << 18  # Elements.
-
-
-@dataclass
-class _Tally:
-    """The tensors that got one format. `signal` and `noise` are sums of squares."""
-
-    tensors: int = 0
-    before: int = 0
-    after: int = 0
-    signal: float = 0.0
-    noise: float = 0.0
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -86,7 +72,7 @@ def run(options: Namespace) -> None:
         options.format, options.tensor, to_gguf, to_gguf and "general.architecture" in model.metadata
     )
     importances = Importances(options.importance) if options.importance else None
-    tallies: dict[str, _Tally] = defaultdict(_Tally)
+    tallies: dict[str, Tally] = defaultdict(Tally)
     total = sum(tensor.nbytes for tensor in model._tensors.values())
 
     def data(
@@ -94,9 +80,7 @@ def run(options: Namespace) -> None:
     ) -> memoryview:
         tally = tallies[tensor.form.type if format == KEEP else format]
         result = kept() if format == KEEP else _encode(tensor, format, importance, tally)
-        tally.tensors += 1
-        tally.before += tensor.nbytes
-        tally.after += len(result)
+        tally.count(tensor.nbytes, len(result))
         progress.update(tensor.nbytes)
         return result
 
@@ -125,7 +109,7 @@ def run(options: Namespace) -> None:
         write(path, entries, _metadata(model.metadata, options.format, to_gguf))
     for remark in remarks:
         print(printable(remark))
-    _report(tallies)
+    print_report(tallies)
 
 
 def _check(options: Namespace, names: Collection[str], to_gguf: bool) -> None:
@@ -149,7 +133,7 @@ def _metadata(metadata: Mapping[str, Any], format: str, to_gguf: bool) -> Mappin
     return kept | {"general.quantization_version": 2, **file_type}
 
 
-def _encode(tensor: Stored, format: str, importance: np.ndarray | None, tally: _Tally) -> memoryview:
+def _encode(tensor: Stored, format: str, importance: np.ndarray | None, tally: Tally) -> memoryview:
     x = dequantize(to_array(tensor._replace(form=tensor.form._replace(transposed=False)), None, None))
     x = x.reshape(1 if importance is None else len(importance), -1, x.shape[-1])
     if len(x) == 1:
@@ -158,23 +142,5 @@ def _encode(tensor: Stored, format: str, importance: np.ndarray | None, tally: _
         q = quantize(x, format, importance=importance)
     except ValueError as error:
         raise ValueError(f"tensor {tensor.name!r}, seen with shape {x.shape}: {error}") from None
-    step = max(1, _COMPARED_AT_ONCE * x.shape[-2] // x.size)
-    for start in range(0, x.shape[-2], step):
-        want = x[..., start : start + step, :].astype(np.float64).ravel()
-        tally.signal += np.einsum("i,i->", want, want)
-        want -= dequantize(q[..., start : start + step, :], dtype=np.float32).ravel()
-        tally.noise += np.einsum("i,i->", want, want)
+    tally.compare(x, q)
     return bytes_of(q)
-
-
-def _report(tallies: Mapping[str, _Tally]) -> None:
-    def row(name: str, tally: _Tally) -> list[str]:
-        error = f"{math.sqrt(tally.noise / tally.signal):.2%}" if tally.signal else ""
-        return [name, str(tally.tensors), size_text(tally.before), size_text(tally.after), error]
-
-    groups = tallies.values()
-    total = _Tally(
-        sum(t.tensors for t in groups), sum(t.before for t in groups), sum(t.after for t in groups)
-    )
-    rows = [row(*item) for item in (*sorted(tallies.items()), ("all", total))]
-    print_table(["format", "tensors", "before", "after", "RMS error"], rows, left=1)

@@ -17,7 +17,8 @@ _SHORT_TABLE = 16  # Entries that are quicker to compare one by one than to bise
 
 @dataclass(frozen=True)
 class Encoder:
-    """
+    """How a format's fields are chosen for given values.
+
     Attributes:
         encode: From finite float32 groups `(..., group)` to each field's stored integers. Where a scale
             serves a whole matrix, it also gets the matrix's lowest and highest values. None if only the

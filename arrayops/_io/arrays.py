@@ -9,7 +9,7 @@ from arrayops._arrays import numpy_dtype
 from arrayops._formats import FORMATS
 from arrayops._io import safetensors_quantized
 from arrayops._io.errors import refusal
-from arrayops._io.mapped import Module, Stored, Tensor
+from arrayops._io.tensors import Module, Stored, Tensor
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import to_device
 from arrayops._ops.packing import restore

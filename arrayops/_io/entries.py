@@ -9,9 +9,9 @@ import numpy as np
 from arrayops._arrays import dtype_name
 from arrayops._formats import PACKED
 from arrayops._io.errors import unwritable
-from arrayops._io.mapped import Form, Module, Records, Stored
 from arrayops._io.model import Model
 from arrayops._io.safetensors_quantized import to_rows
+from arrayops._io.tensors import Form, Module, Records, Stored
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import on_host
 from arrayops._ops.packing import blocks_of, why_no_blocks
@@ -34,9 +34,8 @@ def entries_of(path: Path, arrays: Mapping[str, Any]) -> list[Entry]:
 
 def _stored(path: Path, tensor: Stored) -> Entry:
     """A tensor's bytes go from file to file as they are, so its type needs no decoder."""
-    if isinstance(
-        tensor, Module
-    ):  # Its scheme depends on its zero points and group index, so it is read twice.
+    if isinstance(tensor, Module):
+        # Its scheme depends on its zero points and group index, so it is read twice.
         return Entry(tensor.name, _form(tensor.read()), lambda: bytes_of(tensor.read()))
     if tensor.form.kind == "unknown":
         raise unwritable(path, f"tensor {tensor.name!r} has the unknown type {tensor.form.type!r}")

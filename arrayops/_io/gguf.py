@@ -12,15 +12,8 @@ from pathlib import Path
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.gguf_types import TENSOR_TYPES
 from arrayops._io.gguf_values import Cursor, Metadata
-from arrayops._io.mapped import (
-    MAX_DIMENSIONS,
-    MAX_TENSORS,
-    Form,
-    MappedFile,
-    Tensor,
-    check_extents,
-    check_shape,
-)
+from arrayops._io.mapped import MappedFile
+from arrayops._io.tensors import MAX_DIMENSIONS, MAX_TENSORS, Form, Tensor, check_extents, check_shape
 
 MAX_KEYS = 2**16
 DEFAULT_ALIGNMENT = 32

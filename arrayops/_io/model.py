@@ -10,8 +10,9 @@ from typing import Any
 from arrayops._io import checkpoints, gguf, safetensors
 from arrayops._io.arrays import to_array
 from arrayops._io.folder import find_model
-from arrayops._io.mapped import MappedFile, Stored
+from arrayops._io.mapped import MappedFile
 from arrayops._io.sizes import size_text
+from arrayops._io.tensors import Stored
 
 
 class Model(Mapping[str, Any]):

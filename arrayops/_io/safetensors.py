@@ -12,15 +12,8 @@ from typing import Any
 from arrayops._io import safetensors_quantized as quantized
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.json_object import parse_object, read_object, unique_keys
-from arrayops._io.mapped import (
-    MAX_HEADER_BYTES,
-    MAX_TENSORS,
-    Form,
-    MappedFile,
-    Tensor,
-    check_extents,
-    check_shape,
-)
+from arrayops._io.mapped import MAX_HEADER_BYTES, MappedFile
+from arrayops._io.tensors import MAX_TENSORS, Form, Tensor, check_extents, check_shape
 
 INDEX_SUFFIX = ".safetensors.index.json"
 

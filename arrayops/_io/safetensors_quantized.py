@@ -16,7 +16,7 @@ from arrayops._formats.layout import serial
 from arrayops._formats.scheme import LONGEST_SPAN
 from arrayops._io.errors import refusal
 from arrayops._io.json_object import parse_object, unique_keys
-from arrayops._io.mapped import Form, Records, Tensor, check_shape
+from arrayops._io.tensors import Form, Records, Tensor, check_shape
 from arrayops._ops.moving import on_host
 from arrayops._ops.packing import records_of, restore_records
 from arrayops._quantized import QuantizedArray
@@ -31,14 +31,8 @@ def form_of(format: str, shape: tuple[int, ...], dtype: str = "float32", transpo
     """That of what `quantize` gives for a named format."""
     scheme, blocks = FORMATS[format].scheme, FORMATS[format].blocks
     plain = blocks and blocks.layout.scheme == scheme
-    return Form(
-        "blocks",
-        format,
-        shape,
-        dtype,
-        transposed,
-        None if plain else Records(scheme, scheme.stored(shape[-1])),
-    )
+    records = None if plain else Records(scheme, scheme.stored(shape[-1]))
+    return Form("blocks", format, shape, dtype, transposed, records)
 
 
 def stored_shape(form: Form) -> tuple[int, ...]:
@@ -66,11 +60,8 @@ def to_rows(q: QuantizedArray, form: Form) -> np.ndarray:
 def from_rows(path: Path, name: str, data: np.ndarray, form: Form) -> QuantizedArray:
     """The inverse of `to_rows`."""
     assert form.records
-    (*batch, rows, size), (n, k), (scheme, stored, permuted) = (
-        stored_shape(form),
-        form.shape[-2:],
-        form.records,
-    )
+    (*batch, rows, size), (n, k) = stored_shape(form), form.shape[-2:]
+    scheme, stored, permuted = form.records
     data, order = data.reshape(*batch, rows * size), None
     if permuted:
         order = data[..., n * size :][..., : _ORDER.itemsize * k].copy().view(_ORDER)
@@ -117,9 +108,9 @@ def _schemes(path: Path, listed: Any) -> list[Scheme]:
 def _records(entry: Any, schemes: Sequence[Scheme]) -> Records | None:
     """None unless the stored scheme is one that a layout can have, for the values that the other shows."""
     match entry:
-        case {"scheme": int(i), "stored": int(j), "permuted": bool(permuted), "shape": [*_, _, k]} if min(
-            i, j
-        ) >= 0 and max(i, j) < len(schemes):
+        case {"scheme": int(i), "stored": int(j), "permuted": bool(permuted), "shape": [*_, _, k]} if (
+            0 <= i < len(schemes) and 0 <= j < len(schemes)
+        ):
             shown, stored = schemes[i], schemes[j]
             if isinstance(stored.group, int) and LONGEST_SPAN % stored.group == 0:
                 nested = shown.columns(k) >= k or shown.group % stored.group == 0

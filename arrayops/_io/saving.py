@@ -9,7 +9,7 @@ from typing import Any
 
 from arrayops._io import gguf, gguf_writer, safetensors, safetensors_writer
 from arrayops._io.entries import Entry, entries_of
-from arrayops._io.errors import FormatError, unwritable
+from arrayops._io.errors import FormatError, refusal, unwritable
 from arrayops._io.mapped import MappedFile
 from arrayops._io.model import Model
 
@@ -73,7 +73,7 @@ def _replace(
         try:
             read(MappedFile(draft))  # The readers own the limits on a header.
         except FormatError as error:
-            cause = str(error).partition(f"{draft.name}': ")[2] or str(error)
+            cause = str(error).removeprefix(str(refusal(draft, "")))
             raise unwritable(path, f"it could not be read back, since {cause}") from None
         if mode is not None:
             draft.chmod(mode)

@@ -12,7 +12,7 @@ from arrayops._io.checkpoints import awq, bitsandbytes, compressed_tensors, fp8,
 from arrayops._io.checkpoints.parts import Checkpoint
 from arrayops._io.checkpoints.settings import Settings, read_config
 from arrayops._io.errors import refusal
-from arrayops._io.mapped import Module, Stored, Tensor
+from arrayops._io.tensors import Module, Stored, Tensor
 
 _METHODS: dict[str, Callable[[Checkpoint, Settings], Iterable[Module]]] = {
     "awq": awq.modules,

@@ -11,7 +11,7 @@ from arrayops._io.checkpoints.bits import Bytes, Words, ceil_div, column_codes, 
 from arrayops._io.checkpoints.gptq import group_size
 from arrayops._io.checkpoints.parts import SCALES, WORDS, Checkpoint, Parts, raw
 from arrayops._io.checkpoints.settings import Settings
-from arrayops._io.mapped import Module
+from arrayops._io.tensors import Module
 from arrayops._quantized import QuantizedArray
 
 _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # Of a word's nibbles, from the lowest.

@@ -18,7 +18,7 @@ from arrayops._io.checkpoints.parts import SCALARS, Checkpoint, Parts
 from arrayops._io.checkpoints.settings import Settings, float_named, is_size
 from arrayops._io.errors import check_limit, refusal
 from arrayops._io.json_object import parse_object
-from arrayops._io.mapped import Module, check_shape
+from arrayops._io.tensors import Module, check_shape
 from arrayops._ops.parts import from_stream
 from arrayops._quantized import QuantizedArray
 

@@ -1,20 +1,20 @@
 """compressed-tensors: packed integers, int8, FP8 and FP4. Each module has its config group's settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayops._arrays import FLOATS
+from arrayops._arrays import FLOATS, Shape
 from arrayops._io.arrays import dense_view
 from arrayops._io.checkpoints import groups, schemes
 from arrayops._io.checkpoints.bits import ceil_div, column_codes, reordered
 from arrayops._io.checkpoints.groups import Columns, Tiles
-from arrayops._io.checkpoints.parts import SCALARS, SCALES, Checkpoint, Parts, Shape, raw
+from arrayops._io.checkpoints.parts import SCALARS, SCALES, Checkpoint, Parts, raw
 from arrayops._io.checkpoints.settings import Settings
 from arrayops._io.checkpoints.targets import Targets
-from arrayops._io.mapped import Module, Tensor
+from arrayops._io.tensors import Module, Tensor
 from arrayops._quantized import QuantizedArray
 
 _BYTES = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
@@ -33,9 +33,7 @@ def modules(checkpoint: Checkpoint, settings: Settings) -> Iterator[Module]:
         if parts.type_of("weight") in FLOATS and not parts.type_of("weight_packed"):
             continue  # It was calibrated, but saved dense.
         group = targets.group_of(parts)
-        format = (group if group.get("format") or default not in _FORMATS else settings).choice(
-            "format", _FORMATS
-        )
+        format = group.choice("format", _FORMATS, default if default in _FORMATS else None)
         read = _bytes if format in _BYTES else _fp4 if format in _FP4 else _packed
         yield read(parts, group.section("weights"), format)
 
@@ -51,19 +49,17 @@ def _tiles(weights: Settings, shape: Shape) -> Tiles:
     return Tiles(*weights.sizes("block_structure"))
 
 
-def _part(parts: Parts, part: str, needed: bool, types: Any, *shapes: Shape) -> Tensor | None:
-    return (parts.take if needed else parts.optional)(part, types, *shapes)
-
-
-def _zero_points(parts: Parts, weights: Settings, types: Any, *shapes: Shape) -> Tensor | None:
+def _zero_points(
+    parts: Parts, weights: Settings, types: Sequence[str] | None, *shapes: Shape
+) -> Tensor | None:
     """Early releases store them for symmetric weights too."""
     symmetric = weights.choice("symmetric", (True, False), True)
-    return _part(parts, "weight_zero_point", not symmetric, types, *shapes)
+    return (parts.optional if symmetric else parts.take)("weight_zero_point", types, *shapes)
 
 
 def _index(parts: Parts, weights: Settings, k: int) -> Tensor | None:
     needed = weights.get("actorder") in (True, "group", "dynamic") and weights.get("strategy") == "group"
-    return _part(parts, "weight_g_idx", needed, ("int32", "int64"), (k,))
+    return (parts.take if needed else parts.optional)("weight_g_idx", ("int32", "int64"), (k,))
 
 
 def _columns(parts: Parts, index: Tensor | None, tiles: Tiles, k: int) -> Columns:

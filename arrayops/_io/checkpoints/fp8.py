@@ -9,7 +9,7 @@ from arrayops._io.checkpoints import schemes
 from arrayops._io.checkpoints.groups import Tiles, along_rows
 from arrayops._io.checkpoints.parts import SCALES, Checkpoint, Parts, raw
 from arrayops._io.checkpoints.settings import Settings
-from arrayops._io.mapped import Module
+from arrayops._io.tensors import Module
 from arrayops._quantized import QuantizedArray
 
 

@@ -10,7 +10,7 @@ from arrayops._io.checkpoints import groups, schemes
 from arrayops._io.checkpoints.bits import Bytes, Words, ceil_div, column_codes, reordered, transposed
 from arrayops._io.checkpoints.parts import SCALES, WORDS, Checkpoint, Parts, raw
 from arrayops._io.checkpoints.settings import Settings, is_size
-from arrayops._io.mapped import Module
+from arrayops._io.tensors import Module
 from arrayops._quantized import QuantizedArray
 
 _WIDTHS = (2, 3, 4, 8)

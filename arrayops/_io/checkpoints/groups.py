@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayops._arrays import Shape
 from arrayops._io.checkpoints.bits import ceil_div
-from arrayops._io.checkpoints.parts import Parts, Shape
+from arrayops._io.checkpoints.parts import Parts
 
 Group = int | Literal["row"]
 

@@ -15,7 +15,7 @@ from arrayops._io.checkpoints import groups, schemes
 from arrayops._io.checkpoints.bits import Bytes, ceil_div, packed, slabs, stream_as_rows
 from arrayops._io.checkpoints.parts import SCALES, Checkpoint, Parts
 from arrayops._io.checkpoints.settings import Settings, float_named
-from arrayops._io.mapped import Module
+from arrayops._io.tensors import Module
 from arrayops._quantized import QuantizedArray
 
 # The width of a field, the fields in an item, and its dtype. Widths with no packing use the next one up.

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from arrayops._arrays import Shape
 from arrayops._io.arrays import dense_view
 from arrayops._io.errors import FormatError, refusal
-from arrayops._io.mapped import Form, Module, Tensor, check_shape
+from arrayops._io.tensors import Form, Module, Tensor, check_shape
 from arrayops._quantized import QuantizedArray
-
-Shape = tuple[int, ...]
 
 SCALES = ("float16", "bfloat16", "float32")
 WORDS = ("int32", "uint32")
