@@ -46,8 +46,13 @@ def _repaired(xp: Namespace) -> Namespace:
     return module
 
 
+def unwrapped(xp: Namespace) -> Namespace:
+    """The library's own namespace, if `xp` is one that `array_namespace` gave."""
+    return getattr(xp, "__wrapped__", xp)
+
+
 def library_name(xp: Namespace) -> str:
-    return str(getattr(xp, "__name__", "").removeprefix("array_api_compat.").partition(".")[0])
+    return str(getattr(unwrapped(xp), "__name__", "").removeprefix("array_api_compat.").partition(".")[0])
 
 
 def adapter_of(x: Array) -> Adapter[Any]:

@@ -9,12 +9,12 @@ from types import ModuleType
 from typing import Any
 
 import arrayops as ao  # This module is part of the public API that it hands out.
-from arrayops._arrays import FLOATS, Array, DType, Namespace, dtype_name
+from arrayops._arrays import FLOATS, Array, DType, Namespace, dtype_name, dtype_named
 from arrayops._dispatch import Call
 from arrayops._libraries import adapter_for, library_name, namespace_of
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.shifting import copied
-from arrayops._quantized import QuantizedArray, beside, borrowed
+from arrayops._quantized import QuantizedArray, beside, borrowed, holder
 
 _EXTENSIONS = ("linalg", "fft")
 _TAKE_NO_ARRAY = ("arange", "empty", "eye", "full", "isdtype", "linspace", "ones", "zeros")
@@ -47,7 +47,7 @@ def _common(operands: tuple[Any, ...]) -> Namespace:
     arrays = [x for x in operands if hasattr(x, "dtype") or not isinstance(x, int | float | complex | None)]
     if not arrays:
         raise TypeError("array_namespace needs at least one array")
-    dense = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in borrowed(*arrays)]
+    dense = list(map(holder, borrowed(*arrays)))
     _by_type.update({type(x): _extended(namespace_of(x)) for x in dense})
     xp, *others = dict.fromkeys(map(namespace_of, dense))
     if others:
@@ -139,9 +139,10 @@ def _decoding(xp: Namespace, function: Call, /, *args: Any, **options: Any) -> A
 
 
 def _like(name: str, xp: Namespace, _: Call, q: QuantizedArray, /, *args: Any, **options: Any) -> Array:
-    """`zeros_like` and its kin need no values."""
+    """`zeros_like` and its kin need no values. A weight on the host has no device of another library's."""
+    device = q.device if namespace_of(*q.buffers) is xp else None
     given = {key: value for key, value in options.items() if value is not None}
-    return getattr(xp, name)(q.shape, *args, **{"dtype": q.dtype, "device": q.device, **given})
+    return getattr(xp, name)(q.shape, *args, **{"dtype": dtype_named(q._dtype, xp), "device": device, **given})
 
 
 def _transposed(xp: Namespace, _: Call, q: QuantizedArray, /) -> QuantizedArray:

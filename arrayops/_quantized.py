@@ -36,6 +36,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_NOWHERE = (np.generic, type)  # A scalar, and a dtype such as `numpy.float32`, have an array's attributes.
 
 
 class QuantizedArray(Operators):
@@ -277,17 +278,21 @@ def _token(*description: Hashable) -> int:
     return next(_tokens)
 
 
+def holder(x: Any) -> Any:
+    """What says where `x` lies: a buffer if it is quantized, and otherwise itself."""
+    return x._buffers[0] if isinstance(x, QuantizedArray) else x
+
+
 def namespace_for(*operands: Any) -> Namespace:
     """The namespace of dense and quantized operands that must lie together. Numbers and None fit any."""
-    arrays = [x.buffers[0] if isinstance(x, QuantizedArray) else x for x in operands]
+    arrays = list(map(holder, operands))
     return common_namespace(arrays[0], *(x for x in arrays[1:] if x is not None and not is_number(x)))
 
 
 def beside(*operands: Any) -> AbstractContextManager[None]:
     """A context in which the framework's own functions work on the device of the first array."""
-    for x in operands:
-        x = x.buffers[0] if isinstance(x, QuantizedArray) else x
-        if hasattr(x, "dtype") and not isinstance(x, np.generic):
+    for x in map(holder, operands):
+        if hasattr(x, "dtype") and not isinstance(x, _NOWHERE):
             return adapter_of(x).beside(x)
     return nullcontext()
 
@@ -309,9 +314,9 @@ def borrowed(*operands: Any) -> Sequence[Any]:
     def on_host(x: Any) -> bool:
         return isinstance(x, QuantizedArray) and isinstance(x.buffers[0], np.ndarray)
 
-    for operand in operands if any(map(on_host, operands)) else ():
-        like = operand.buffers[0] if isinstance(operand, QuantizedArray) else operand
-        if array_api_compat.is_array_api_obj(like) and adapter_of(like).takes_host_weights(like):
+    for like in map(holder, operands) if any(map(on_host, operands)) else ():
+        placed = array_api_compat.is_array_api_obj(like) and not isinstance(like, _NOWHERE)
+        if placed and adapter_of(like).takes_host_weights(like):
             return [
                 x._with([constant(b, like=like) for b in x.buffers]) if on_host(x) else x for x in operands
             ]

@@ -28,7 +28,7 @@ from arrayops._ops.indexing import ALL, Key, expand_key, select, split_key, with
 from arrayops._ops.joining import check_alike, rows_as_matrices
 from arrayops._ops.permuting import check_same_order, spoilt_unless
 from arrayops._ops.shifting import copy_rows, covering_tiles, gathered_rows
-from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray, holder, namespace_for, on_its_device
 
 _WHOLE_ROWS = (
     "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: `dequantize` first"
@@ -111,7 +111,7 @@ def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *lead
     _check_broadcast(source.shape, (*shape[:axis], length, *shape[axis + 1 :]))
     direct = type(target) is type(source) is np.ndarray and target.dtype == source.dtype and not leading
 
-    splice = adapter_of(target.buffers[0] if isinstance(target, QuantizedArray) else target).splice
+    splice = adapter_of(holder(target)).splice
 
     def run(target: Array, source: Array, start: Array | int, *leading: Array | int) -> Array:
         traced = splice is not None and known(start) is None

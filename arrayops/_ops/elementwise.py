@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from arrayops import _dispatch, _formulas
 from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, gather, is_scalar, namespace_of, promote
 from arrayops._dispatch import Call, portable
@@ -108,6 +110,9 @@ def _plan(formula: Formula, x: Array, *slope: float) -> Call:
 
 
 def _plan_multiply(x1: Any, x2: Any) -> Call:
+    scalars = [isinstance(x, np.generic) for x in (x1, x2)]
+    if scalars[1] and (scalars[0] or not hasattr(x1, "dtype")):  # NumPy's elements stand for 0-d arrays.
+        return lambda x1, x2: multiply(np.asarray(x1) if scalars[0] else x1, np.asarray(x2))
     if call := densely(multiply, x1, x2):
         return call
     arrays = [x for x in (x1, x2) if not isinstance(x, int | float | complex)] or [x1]

@@ -28,7 +28,7 @@ from arrayops._dispatch import Call
 from arrayops._libraries import adapter_of
 from arrayops._ops.decoding import dequantize, plan_decoding, slabs
 from arrayops._ops.shifting import covering_tiles, gathered_rows
-from arrayops._quantized import QuantizedArray, borrowed, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray, borrowed, holder, namespace_for, on_its_device
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -172,7 +172,7 @@ def _entry(key: Any, x: Array) -> Any:
     if isinstance(key, Integral):
         return int(key)
     if isinstance(key, list | tuple):
-        array = constant(key, like=x.buffers[0] if isinstance(x, QuantizedArray) else x)
+        array = constant(key, like=holder(x))
         key = cast(array, "int32") if 0 in array.shape else array
     if not _is_array(key) or _kind(key) not in (*INTEGERS, "bool"):
         kind = _kind(key) if _is_array(key) else type(key).__name__

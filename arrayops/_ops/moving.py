@@ -6,7 +6,7 @@ import numpy as np
 from array_api_compat import device as device_of
 
 from arrayops._adapters import Array, Namespace
-from arrayops._libraries import adapter_for, adapter_of, adapters_in_use, library_name, namespace_of
+from arrayops._libraries import adapter_for, adapter_of, adapters_in_use, library_name, namespace_of, unwrapped
 from arrayops._quantized import QuantizedArray, beside, namespace_for
 
 
@@ -22,7 +22,7 @@ def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None, layout: 
         >>> by_rows = ao.to_device(q, NamedSharding(mesh, P("model", None)))
         >>> back = ao.to_device(by_rows, xp=numpy)
     """
-    source, xp = namespace_for(x), getattr(xp, "__wrapped__", xp)  # Our namespaces wrap a library's.
+    source, xp = namespace_for(x), unwrapped(xp)
     if layout is not None and not isinstance(x, QuantizedArray):
         raise ValueError(f"only a quantized array has a layout, so it must be None, not {layout!r}")
     if layout is not None and layout != x._layout.name:

@@ -166,6 +166,15 @@ def test_multiply_promotes(xp, first, second, result):
     assert [complex(got[i]) for i in range(2)] == [15, 200]
 
 
+def test_multiply_elements(xp):
+    """NumPy's are scalars, and every other library's are 0-d arrays."""
+    a, b = array(xp, [3], "float32")[0], array(xp, [0.1], "float64")[0]
+    for x1, x2, dtype, want in ((2.0, a, a.dtype, 6), (a, 2, a.dtype, 6), (a, b, b.dtype, 3 * 0.1)):
+        got = ao.multiply(x1, x2)
+        assert got.dtype == dtype
+        assert_same(got, want)
+
+
 def test_shapes_that_do_not_broadcast_are_named(xp, rng):
     with pytest.raises(ValueError, match=r"\(3,\).*\(4,\)"):
         ao.multiply(normal(xp, rng, 3), normal(xp, rng, 4))

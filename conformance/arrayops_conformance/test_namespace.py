@@ -28,7 +28,7 @@ CALLS = {
     **{name: lambda f, x, y: (f(x, y), f(y, x), f(x, x)) for name in BINARY.split()},
     "broadcast_to": lambda f, x, y: f(x, (2, 32, 32)),
     "clip": lambda f, x, y: f(y, min=x),
-    "cumulative_sum": lambda f, x, y: f(x, axis=1),
+    "cumulative_sum": lambda f, x, y: (f(x, axis=1), f(x, axis=1, dtype=ao.array_namespace(y).float32)),
     "expand_dims": lambda f, x, y: f(x, axis=1),
     "full_like": lambda f, x, y: f(x, 3.0),
     "moveaxis": lambda f, x, y: f(x, 0, 1),
@@ -83,6 +83,7 @@ def test_it_has_the_standard_and_our_ops(xp, rng):
     assert {*ao.__all__, "add", "float32"} <= set(dir(ours)) & set(ours.__all__)
     assert (ours.float32, ours.pi, ours.newaxis) == (xp.float32, np.pi, None)
     assert not hasattr(ours, "no_such_function")
+    assert ao.kernels(xp=ours) == ao.kernels(xp=xp)
 
 
 def test_what_has_no_namespace_is_refused(xp, rng):
@@ -147,9 +148,14 @@ def test_questions_about_the_dtype(xp, rng):
     q = weight(xp, rng, (2, 32))[0]
     ours = ao.array_namespace(q)
     assert ours.finfo(q).bits == 32
-    assert ours.result_type(q, xp.complex64) == xp.complex64
+    assert ours.result_type(q, xp.complex64) == ours.result_type(xp.complex64, q) == xp.complex64
     assert not ours.can_cast(q, xp.int8)
     assert ours.empty_like(q.mT, dtype=xp.int8).shape == (32, 2)
+
+
+def test_an_array_like_a_weight_on_the_host(xp, rng):
+    got = ao.array_namespace(xp.ones(1)).ones_like(weight(np, rng, (2, 32))[0])
+    assert_alike(got, xp.ones((2, 32), dtype=xp.float32))
 
 
 def test_both_matmuls_take_the_weight_as_it_is(xp, rng):
