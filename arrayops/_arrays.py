@@ -62,6 +62,12 @@ def dtype_name(dtype: DType, xp: Namespace) -> str:
     raise TypeError(f"{dtype!r} is not a dtype of {xp.__name__}")
 
 
+def dtype_of(x: Array) -> str:
+    """`dtype_name` for a dense array."""
+    xp = namespace_of(x)
+    return dtype_name(x.dtype, xp)
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """NumPy's and CuPy's dtype. Importing ml_dtypes takes 0.4 s, so only its own types pay for that."""
     if name.startswith(("bfloat", "float8")):
@@ -111,9 +117,7 @@ def reinterpret(x: Array, name: str) -> Array:
         flat = xp.asarray(flat, copy=True).view(dtype_named(name, xp))
     else:
         flat = constant(np.array(np.from_dlpack(flat, device="cpu")).view(name), like=x)
-    return xp.reshape(
-        flat, (*x.shape[:-1], x.shape[-1] * itemsize(dtype_name(x.dtype, xp)) // itemsize(name))
-    )
+    return xp.reshape(flat, (*x.shape[:-1], x.shape[-1] * itemsize(dtype_of(x)) // itemsize(name)))
 
 
 def itemsize(dtype: str) -> int:
@@ -125,6 +129,11 @@ def normalize_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise np.exceptions.AxisError(axis, ndim)
     return axis % ndim
+
+
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(n in (1, size) for n, size in pairs)
 
 
 def along(axis: int, key: object) -> tuple[Any, ...]:
@@ -176,7 +185,7 @@ def in_range(indices: Array, size: int) -> tuple[Array, Array]:
 def blank(x: Array, valid: Array, after: int, fill: int = 0) -> Array:
     """`x` with NaN, or `fill` if it has none, where not `valid`. That broadcasts to all but `after` axes."""
     xp = namespace_of(x)
-    real = any(kind in dtype_name(x.dtype, xp) for kind in ("float", "complex"))
+    real = any(kind in dtype_of(x) for kind in ("float", "complex"))
     valid = xp.reshape(valid, (*valid.shape, *[1] * after))
     chosen = xp.where(valid, x, xp.full_like(valid, xp.nan if real else fill, dtype=x.dtype))
     return xp.astype(chosen, x.dtype, copy=False)  # CuPy's `where` widens bfloat16.
@@ -194,6 +203,11 @@ def at_once(like: Array, count: int, cached: int, each: int) -> int:
     """How many of `count` runs of `each` elements to take together, where a CPU would take `cached`."""
     adapter = adapter_of(like)
     return max(1, count if adapter.fuses else adapter.piece * cached // max(1, each))
+
+
+def runs_of(count: int, step: int) -> list[slice]:
+    """An axis cut every `step` entries. An empty axis is one run, so that there is something to join."""
+    return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
 
 
 def look_up(table: np.ndarray, indices: Array) -> Array:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from arrayops._adapters import Array, Call, Shape, first_kernel
-from arrayops._arrays import dtype_name, is_number, is_scalar, itemsize
+from arrayops._arrays import dtype_of, is_number, is_scalar, itemsize
 from arrayops._dispatch import ROUTE
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
 from arrayops._formulas import Activation, Formula
-from arrayops._libraries import adapter_of, namespace_of
+from arrayops._libraries import adapter_of
 
 
 class View(NamedTuple):
@@ -61,7 +61,7 @@ class View(NamedTuple):
 
 def view_of(x: Array) -> View:
     """The dense array `x` as a kernel sees it."""
-    shape, dtype, adapter = tuple(x.shape), dtype_name(x.dtype, namespace_of(x)), adapter_of(x)
+    shape, dtype, adapter = tuple(x.shape), dtype_of(x), adapter_of(x)
     if (strides := adapter.strides(x)) is None:
         return View.contiguous(shape, dtype)
     return View(shape, dtype, strides, aligned=adapter.is_aligned(x))

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-Labelled: TypeAlias = tuple[
-    Any, Sequence[Hashable] | None
-]  # An array and a label for each axis, or a number.
+# An array and a label for each axis, or a number and None.
+Labelled: TypeAlias = tuple[Any, Sequence[Hashable] | None]
 
 DLPACK_CUDA = 2  # The type of device that `__dlpack_device__` gives for a GPU's own memory.
 

@@ -27,7 +27,8 @@ _MARK = ctypes.cast(ctypes.CDLL(None).time, ctypes.c_void_p)
 
 @dataclass
 class _Kept:
-    """
+    """What one graph holds on to.
+
     Attributes:
         scratch: The largest block for each stream, whose kernels run one after another.
     """
@@ -49,10 +50,9 @@ def capturing() -> bool:
 
 def _keeper() -> _Kept | None:
     """For the capture in progress. It first lets go of what destroyed graphs had."""
-    for capture in (
-        [capture for capture, kept in _kept.copy().items() if kept.destroyed.value] if _kept else ()
-    ):
-        _kept.pop(capture, None)
+    for capture, kept in _kept.copy().items() if _kept else ():
+        if kept.destroyed.value:
+            _kept.pop(capture, None)
     if not capturing():
         return None
     cuda, status, identity, graph = driver(), ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()

@@ -6,10 +6,9 @@ from numbers import Real
 from typing import Any
 
 import array_api_compat
-import ml_dtypes
 import numpy as np
 
-from arrayops.extend import Adapter, Array
+from arrayops.extend import Adapter, Array, numpy_dtype
 
 _ALL = slice(None)
 
@@ -48,14 +47,14 @@ class TorchAdapter(Adapter[None]):
         xp = array_api_compat.array_namespace(x)
         narrow = x.dtype == xp.bfloat16
         host: np.ndarray = (x.detach().view(xp.int16) if narrow else x).numpy(force=True)
-        return host.view(ml_dtypes.bfloat16) if narrow else host
+        return host.view(numpy_dtype("bfloat16")) if narrow else host
 
     def put(self, x: Array, xp: Any, device: Any) -> Array:
         if isinstance(x, np.ndarray):
             odd = any(stride < 0 or stride % x.itemsize for stride in x.strides)
             if odd or not (x.flags.writeable and x.flags.aligned and x.dtype.isnative):
                 x = x.astype(x.dtype.newbyteorder("="), order="C")
-            narrow = x.dtype == ml_dtypes.bfloat16
+            narrow = x.dtype.name == "bfloat16"
             x = xp.asarray(x.view(np.int16)).view(xp.bfloat16) if narrow else xp.asarray(x)
         return x if device is None else x.to(device)
 

@@ -12,10 +12,11 @@ from arrayops._arrays import (
     Array,
     Shape,
     as_slice,
+    broadcasts_to,
     cast,
     check_indices,
     constant,
-    dtype_name,
+    dtype_of,
     is_number,
     known,
     namespace_of,
@@ -75,8 +76,7 @@ def _assign(target: Array, source: Array, index: Any) -> Array:
 
 
 def _check_broadcast(source: Shape, shape: Shape) -> None:
-    pairs = zip(reversed(source), reversed(shape), strict=False)
-    if len(source) > len(shape) or any(n not in (1, full) for n, full in pairs):
+    if not broadcasts_to(source, shape):
         raise ValueError(f"a source of shape {tuple(source)} does not fit into shape {shape}")
 
 
@@ -88,8 +88,8 @@ def _like(target: Array, source: Array) -> Array:
         kind = np.result_type(type(source)).name
     else:
         source = dequantize(source)
-        kind = dtype_name(source.dtype, namespace_of(source))
-    name = dtype_name(target.dtype, namespace_of(target))
+        kind = dtype_of(source)
+    name = dtype_of(target)
     if kind != name and _rank(kind) > _rank(name):
         raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
     with np.errstate(over="ignore"):
@@ -182,7 +182,7 @@ def _beside(source: Array, target: Array, dtype: str) -> Array:
 
 
 def _buffers_beside(source: QuantizedArray, target: QuantizedArray) -> Sequence[Array]:
-    return [_beside(b, target.buffers[0], dtype_name(b.dtype, namespace_of(b))) for b in source.buffers]
+    return [_beside(b, target.buffers[0], dtype_of(b)) for b in source.buffers]
 
 
 def _set_safely(target: Array, keys: Key, values: Array) -> Array:
@@ -268,7 +268,6 @@ def _assign_permuted(
 
 def _check_fit(source: QuantizedArray, stored: Shape) -> None:
     shape = source._stored.shape
-    pairs = zip(reversed(shape[:-1]), reversed(stored[:-1]), strict=False)
-    if len(shape) > len(stored) or shape[-1] != stored[-1] or any(n not in (1, full) for n, full in pairs):
+    if shape[-1] != stored[-1] or not broadcasts_to(shape, stored):
         shown = (*stored[:-2], *stored[:-3:-1]) if source._transposed else stored
         raise ValueError(f"a source of shape {source.shape} does not fit into shape {shown}")

@@ -23,6 +23,7 @@ from arrayops._arrays import (
     look_up,
     namespace_of,
     reinterpret,
+    runs_of,
 )
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import Layout
@@ -53,10 +54,9 @@ def slabs(q: QuantizedArray, copies: int = 1) -> Iterator[tuple[slice, Quantized
     """Runs of stored rows that are small enough to decode `copies` times over: at least one."""
     (n, k), tile = q._matrix, q._layout.rows
     tiles = at_once(q.buffers[0], n, SLAB, copies * prod(q._batch) * tile * k)
-    for start in range(0, max(1, n), tiles * tile):
-        stop = min(n, start + tiles * tile)
-        buffers = [buffer[..., start // tile : -(-stop // tile), :, :] for buffer in q._tiles]
-        yield slice(start, stop), q._retiled(buffers, (stop - start, k), transposed=False)
+    for rows in runs_of(n, tiles * tile):
+        buffers = [buffer[..., rows.start // tile : -(-rows.stop // tile), :, :] for buffer in q._tiles]
+        yield rows, q._retiled(buffers, (rows.stop - rows.start, k), transposed=False)
 
 
 def plan_decoding(dtype: DType, q: QuantizedArray, rows: Array | None) -> Call:
@@ -108,9 +108,9 @@ def rows_of(layout: Layout, buffers: Sequence[Array], n: int, k: int, rows: Arra
     xp, axis, (chosen, valid) = namespace_of(rows), buffers[0].ndim - 3, in_range(rows, n)
     chosen = xp.astype(xp.reshape(chosen, (-1,)), xp.int32)
     chosen, count = xp.where(chosen < 0, chosen + n, chosen), chosen.shape[0]
-    parts, step = [], at_once(rows, count, SLAB, layout.rows * k)
-    for start in range(0, max(1, count), step):
-        some = chosen[start : min(start + step, count)]
+    parts = []
+    for run in runs_of(count, at_once(rows, count, SLAB, layout.rows * k)):
+        some = chosen[run]
         tiles, size = [gather(buffer, some // layout.rows, axis) for buffer in buffers], some.shape[0]
         places = constant(np.arange(size, dtype=np.int32), like=rows) * layout.rows + some % layout.rows
         records = [gather(records, places, axis) for records in layout.untile(tiles, size * layout.rows)]

@@ -19,6 +19,7 @@ from arrayops._arrays import (
     namespace_of,
     normalize_axis,
     pad,
+    runs_of,
 )
 from arrayops._dispatch import Call, portable
 from arrayops._formats import FORMATS, Format, Scheme, find_format
@@ -57,7 +58,7 @@ def quantize(
     chosen, x = find_format(format), dequantize(x)
     float_name(x.dtype, namespace_of(x), "x")
     if chosen.encoder is None:
-        names = ", ".join(name for name, known in FORMATS.items() if known.encoder)
+        names = ", ".join(name for name, each in FORMATS.items() if each.encoder)
         raise NotImplementedError(f"{chosen.name} can be read but not encoded; `quantize` writes {names}")
     if x.ndim < 2:
         raise ValueError(f"x must have at least 2 dimensions, not shape {tuple(x.shape)}")
@@ -104,9 +105,8 @@ def _plan_quantize(asked: str | Scheme, transposed: bool, x: Array) -> Call:
         stored = xp.matrix_transpose(x) if transposed else x
         *leading, k = stored.shape
         count = prod(leading)
-        step = at_once(x, count, _ENCODED_AT_ONCE, k)
         columns = [xp.reshape(stored, (count, k)), *_matrix_extremes(stored, scheme)]
-        runs = [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
+        runs = runs_of(count, at_once(x, count, _ENCODED_AT_ONCE, k))
         *parts, within = zip(*(_encode(format, *(a[run, ...] for a in columns)) for run in runs), strict=True)
         codes, *factors = (xp.reshape(xp.concat(part), (*leading, *part[0].shape[1:])) for part in parts)
         q = assemble(unpacked(scheme.stored(k)), _label(asked), k, codes, factors, dtype)

@@ -13,7 +13,7 @@ from arrayops._arrays import (
     along,
     as_slice,
     cast,
-    dtype_name,
+    dtype_of,
     namespace_of,
     normalize_axis,
     promote,
@@ -41,7 +41,7 @@ def _first(op: str, xs: Sequence[Array]) -> Array:
 
 def _promoted(xs: Sequence[Array]) -> Sequence[Array]:
     """Dense arrays as the library can join them: it may not know how float16 and bfloat16 mix."""
-    names = [dtype_name(x.dtype, namespace_of(x)) for x in xs]
+    names = [dtype_of(x) for x in xs]
     return [cast(x, promote(*names)) for x in xs] if set(names) <= set(FLOATS) else xs
 
 

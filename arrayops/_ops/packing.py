@@ -9,7 +9,7 @@ import array_api_compat
 import numpy as np
 
 from arrayops import _dispatch
-from arrayops._arrays import Array, Shape, at_once, dtype_name, float_name, namespace_of, pad, reinterpret
+from arrayops._arrays import Array, Shape, at_once, dtype_name, float_name, namespace_of, pad, reinterpret, runs_of
 from arrayops._dispatch import Call, portable
 from arrayops._formats import FORMATS, PACKED, Scheme, find_format
 from arrayops._formats.format import Blocks, Label, label
@@ -137,7 +137,7 @@ def _plan_rework(rework: Callable[[Array], Array], blocks: Array) -> Call:
 
     def definition(blocks: Array) -> Array:
         flat = xp.reshape(blocks, (count, size))
-        runs = [rework(flat[start : min(start + step, count), :]) for start in range(0, max(1, count), step)]
+        runs = [rework(flat[run, :]) for run in runs_of(count, step)]
         return xp.reshape(xp.concat(runs), (*leading, runs[0].shape[-1]))
 
     return portable(definition, blocks)

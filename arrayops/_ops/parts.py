@@ -11,10 +11,11 @@ from arrayops._arrays import (
     INTEGERS,
     Array,
     Shape,
+    broadcasts_to,
     cast,
     constant,
-    dtype_name,
     dtype_named,
+    dtype_of,
     is_number,
     known,
     namespace_of,
@@ -159,20 +160,18 @@ def to_parts(q: QuantizedArray) -> Parts:
 
 def _shown_dtype(dtype: str, like: Array) -> str:
     """The stored one, if it is a float that the namespace has."""
+    if dtype not in REALS:
+        return "float32"
     try:
-        dtype_named(dtype if dtype in REALS else "float32", namespace_of(like))
+        dtype_named(dtype, namespace_of(like))
     except TypeError:
         return "float32"
-    return dtype if dtype in REALS else "float32"
-
-
-def _kind(x: Array) -> str:
-    return dtype_name(x.dtype, namespace_of(x))
+    return dtype
 
 
 def _check_range(name: str, x: Array, count: int) -> None:
-    if _kind(x) not in INTEGERS:
-        raise TypeError(f"{name} must be integers, not {_kind(x)}")
+    if dtype_of(x) not in INTEGERS:
+        raise TypeError(f"{name} must be integers, not {dtype_of(x)}")
     xp = namespace_of(x)
     for extreme in () if 0 in x.shape else (xp.min(x), xp.max(x)):
         if (value := known(extreme, wait=True)) is not None and not 0 <= int(value) < count:
@@ -182,13 +181,12 @@ def _check_range(name: str, x: Array, count: int) -> None:
 def _broadcast(name: str, x: Array, scheme: Scheme, shape: Shape) -> Array:
     """With as many axes as the codes, but no larger."""
     full = (*shape[:-1], -(-shape[-1] // scheme.columns(shape[-1])))
-    own = (1,) * (len(full) - x.ndim) + tuple(x.shape)
-    if len(own) > len(full) or any(n not in (1, wanted) for n, wanted in zip(own, full, strict=True)):
+    if not broadcasts_to(x.shape, full):
         raise ValueError(
             f"{name} of shape {tuple(x.shape)} do not broadcast to {full}, "
             f"as codes of shape {shape} with group={scheme.group!r} need"
         )
-    return namespace_of(x).reshape(x, own)
+    return namespace_of(x).reshape(x, (1,) * (len(full) - x.ndim) + tuple(x.shape))
 
 
 def _factors(scheme: Scheme, shape: Shape, like: Array, *given: Array | None) -> tuple[Scheme, list[Array]]:
@@ -201,9 +199,9 @@ def _factors(scheme: Scheme, shape: Shape, like: Array, *given: Array | None) ->
         if x is not None
     }
     for name, x in named.items():
-        if _kind(x) not in (*FLOATS, *INTEGERS):
-            raise TypeError(f"{name} must be real numbers, not {_kind(x)}")
-    kinds = [_kind(x) for name, x in named.items() if name == "scales" or not _are_bytes(x)]
+        if dtype_of(x) not in (*FLOATS, *INTEGERS):
+            raise TypeError(f"{name} must be real numbers, not {dtype_of(x)}")
+    kinds = [dtype_of(x) for name, x in named.items() if name == "scales" or not _are_bytes(x)]
     dtype = promote(*(kind if kind in REALS else "float32" for kind in kinds))
     scheme = replace(scheme, scale_dtype=dtype, zero="zeros" in named, offset="offsets" in named)
     arrays = (_broadcast(name, x, scheme, shape) for name, x in named.items())
@@ -212,8 +210,8 @@ def _factors(scheme: Scheme, shape: Shape, like: Array, *given: Array | None) ->
 
 def _are_bytes(x: Array) -> bool:
     """Whether `x` is integers that any of our floats holds."""
-    if _kind(x) not in INTEGERS or _kind(x).endswith("int8") or 0 in x.shape:
-        return _kind(x) in INTEGERS
+    if dtype_of(x) not in INTEGERS or dtype_of(x).endswith("int8") or 0 in x.shape:
+        return dtype_of(x) in INTEGERS
     xp = namespace_of(x)
     peak = known(xp.max(xp.abs(x)), wait=True)
     return peak is not None and int(peak) <= 256

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from arrayops import _dispatch, _formulas
-from arrayops._arrays import Array, accumulator, dtype_name, is_scalar, namespace_of
+from arrayops._arrays import Array, accumulator, dtype_of, is_scalar
 from arrayops._dispatch import Call
 from arrayops._formulas import Formula
 from arrayops._ops.fusing import broadcast, densely, floating, fuse
@@ -59,10 +59,8 @@ def _plan_softmax(formula: Formula, axis: Axes, x: Array, where: Array | None) -
     if call := densely(partial(_dispatch.run, _plan_softmax, (formula, axis)), x, where):
         return call
     dtype = floating(x)
-    if where is not None:
-        xp = namespace_of(where)
-        if dtype_name(where.dtype, xp) != "bool":
-            raise TypeError(f"where must be boolean, not {dtype_name(where.dtype, xp)}")
+    if where is not None and dtype_of(where) != "bool":
+        raise TypeError(f"where must be boolean, not {dtype_of(where)}")
     _check_fits(x, where=where)
     return fuse(formula, (x, where), tuple(x.shape), normalize_axes(axis, x.ndim), each=dtype)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from arrayops import _dispatch
-from arrayops._arrays import FLOATS, INTEGERS, Array, Shape, dtype_name, known, namespace_of
+from arrayops._arrays import FLOATS, INTEGERS, Array, Shape, broadcasts_to, dtype_of, known
 from arrayops._dispatch import Call
 from arrayops._formats.format import Label
 from arrayops._formats.layout import unpacked
@@ -45,12 +45,10 @@ def visible(x: Array, argument: str) -> np.ndarray:
 def checked_importance(importance: Array, shape: Shape) -> np.ndarray:
     """What `Encode` takes, for a matrix `(*batch, N, K)`. Only ratios within a matrix matter."""
     wanted = (*shape[:-2], shape[-1])
-    xp = namespace_of(importance)
-    if (dtype := dtype_name(importance.dtype, xp)) not in (*FLOATS, *INTEGERS):
+    if (dtype := dtype_of(importance)) not in (*FLOATS, *INTEGERS):
         raise TypeError(f"importance must hold real numbers, not {dtype}")
     given = visible(importance, "importance").astype(np.float64)
-    pairs = zip(given.shape[::-1], wanted[::-1], strict=False)
-    if given.shape[-1:] != wanted[-1:] or given.ndim > len(wanted) or any(a not in (1, b) for a, b in pairs):
+    if given.shape[-1:] != wanted[-1:] or not broadcasts_to(given.shape, wanted):
         also = f", or broadcast to {wanted}" if shape[:-2] else ""
         raise ValueError(f"importance must have shape {wanted[-1:]}{also}, not {given.shape}")
     if len(bad := np.argwhere(~(np.isfinite(given) & (given >= 0)))):
@@ -65,7 +63,7 @@ def checked_importance(importance: Array, shape: Shape) -> np.ndarray:
 
 def search(x: np.ndarray, importance: np.ndarray | None, scheme: Scheme, shown: Label) -> QuantizedArray:
     """Groups run along the rows of `x`, whose values the scheme can hold."""
-    k, dtype = x.shape[-1], dtype_name(x.dtype, np)
+    k, dtype = x.shape[-1], dtype_of(x)
     fields, source = _dispatch.run(_plan_search, (scheme,), x, importance), unpacked(scheme.stored(k))
     if scheme.block:
         return from_layout(

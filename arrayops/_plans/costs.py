@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from arrayops._arrays import DTYPES, dtype_name, itemsize, namespace_of
+from arrayops._arrays import DTYPES, dtype_of, itemsize
 from arrayops._plans.sketching import Sketch
 from arrayops._plans.specs import form_of
 from arrayops._problems import Fused, Matmul
@@ -56,13 +56,9 @@ def _size(x: Any) -> int:
     return int(prod(x.shape) * (itemsize(name) if name in DTYPES else x.dtype.itemsize))
 
 
-def _dtype(x: Any) -> str:
-    return dtype_name(x.dtype, namespace_of(x))
-
-
 def error_bound(call: Sketch) -> float:
     """The relative error that the op promises, against float64 arithmetic on the decoded operands."""
-    name, result, x = call.op.__name__, _dtype(call.results[0]), call.operands[0]
+    name, result, x = call.op.__name__, dtype_of(call.results[0]), call.operands[0]
     real = _PARTS.get(result, result)
     if real not in _DENSE:
         return 0.0
@@ -70,7 +66,7 @@ def error_bound(call: Sketch) -> float:
         return _MATMUL[call.problem.precision][real]
     if name in _SELECTING:
         decoded = isinstance(x, QuantizedArray)
-        source = (x._layout.scheme.floats or "float32") if decoded else _dtype(x)
+        source = (x._layout.scheme.floats or "float32") if decoded else dtype_of(x)
         exact = result == source or (real in ("float32", "float64") and _ULP.get(source, 0) > _ULP[real])
         return 0.0 if exact else _ULP[real] / 2
     return _ULPS[real] * _ULP[real] if name in ("sigmoid", "tanh", "erf") and real == result else _DENSE[real]
