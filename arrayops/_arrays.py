@@ -160,7 +160,7 @@ def constant(values: Any, *, like: Array) -> Array:
 def gather(x: Array, indices: Array, axis: int) -> Array:
     """`take` with indices of any shape, which may be negative."""
     xp = namespace_of(x)
-    flat = _widened(xp.reshape(indices, (-1,)))
+    flat = widened(xp.reshape(indices, (-1,)))
     if xp.isdtype(flat.dtype, "signed integer"):
         flat = xp.where(flat < 0, flat + x.shape[axis], flat)
     scattered = isinstance(x, np.ndarray) and not (x.flags.c_contiguous and x.flags.aligned)
@@ -168,14 +168,15 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
     return xp.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def _widened(indices: Array) -> Array:
+def widened(indices: Array) -> Array:
+    """In a dtype that also holds the size of an axis."""
     xp = namespace_of(indices)
     return indices if xp.iinfo(indices.dtype).bits >= 32 else xp.astype(indices, xp.int32)
 
 
 def in_range(indices: Array, size: int) -> tuple[Array, Array]:
     """For indices that could not be checked: them with 0 for any out of range, and which were within it."""
-    xp, indices = namespace_of(indices), _widened(indices)
+    xp, indices = namespace_of(indices), widened(indices)
     valid = indices < size
     if xp.isdtype(indices.dtype, "signed integer"):
         valid = valid & (indices >= -size)

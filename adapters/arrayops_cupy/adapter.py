@@ -54,7 +54,8 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
         return not _is_borrowed(x)
 
     def write(self, target: Array, key: Any, values: Any) -> Array:
-        return super().write(_own(target), key, values)
+        target = _own(target)
+        return super().write(target, key, _apart(values, target))
 
     @staticmethod
     def splice(target: Array, source: Array, starts: Sequence[Any]) -> Array:
@@ -63,7 +64,7 @@ class CupyAdapter(Adapter[Callable[[Card], Program]]):
         count = max((i + 1 for i, start in enumerate(starts) if isinstance(start, cupy.ndarray)), default=0)
         runs = tuple(slice(start, start + n) for start, n, _ in places[count:])
         if not count:
-            target[runs] = source
+            target[runs] = _apart(source, target)
             return target
         # CuPy's indices wrap around, so a block that does not fit is written back as it was.
         fits, rows = True, []
@@ -147,6 +148,12 @@ def _is_borrowed(x: Array) -> bool:
 
 def _own(x: Array) -> Array:
     return x.copy("C") if _is_borrowed(x) else x
+
+
+def _apart(source: Any, target: Array) -> Any:
+    """CuPy assigns by a plain copy of memory or by a scatter, and neither allows for an overlap."""
+    shared = isinstance(source, cupy.ndarray) and cupy.may_share_memory(source, target)
+    return source.copy() if shared else source
 
 
 def _native(x: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from arrayops import _dispatch
 from arrayops._arrays import (
+    INTEGERS,
     Array,
     Shape,
     as_slice,
@@ -21,6 +22,7 @@ from arrayops._arrays import (
     known,
     namespace_of,
     normalize_axis,
+    widened,
 )
 from arrayops._dispatch import Call
 from arrayops._libraries import adapter_of
@@ -100,9 +102,19 @@ def _rank(dtype: str) -> int:
     return next(i for i, kind in enumerate(("bool", "int", "float", "complex")) if kind in dtype)
 
 
+def _check_integer(name: str, x: Any) -> None:
+    """A traced one is never looked at, so its type is all that can be checked."""
+    kind = dtype_of(x) if hasattr(x, "dtype") else type(x).__name__
+    if kind not in ("int", *INTEGERS) or getattr(x, "ndim", 0):
+        shape = f" of shape {tuple(x.shape)}" if getattr(x, "ndim", 0) else ""
+        raise TypeError(f"a run's {name} must be an integer or a 0-d array of one, not {kind}{shape}")
+
+
 def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *leading: Array | int) -> Call:
     """A cache takes this path for each token and layer, so it checks once all that it can."""
     namespace_for(target), namespace_for(source)
+    for name, place in (("start", start), *(("index", entry) for entry in leading)):
+        _check_integer(name, place)
     shape = tuple(target.shape[len(leading) :])
     axis = normalize_axis(axis, len(shape))
     if source.ndim != len(shape):
@@ -137,6 +149,7 @@ def _splice(
 ) -> Array:
     for index, size in zip(leading, target.shape, strict=False):
         check_indices(index, size)
+    leading = [int(i) if is_number(i) else widened(i) for i in leading]
     starts = [i + size * (i < 0) for i, size in zip(leading, target.shape, strict=False)]
     axis, starts = axis + len(leading), [*starts, *[0] * axis, start]
 

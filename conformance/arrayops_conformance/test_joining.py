@@ -112,6 +112,11 @@ def test_assign_fills_a_cache(xp, rng):
         assert_same(cache, want)
 
 
+def test_assign_a_run_from_the_end_by_a_narrow_index(xp):
+    got = ao.assign(xp.zeros((200, 2)), xp.ones(1), index=array(xp, -1, "int8"), start=1)
+    assert np.argwhere(host(got)).tolist() == [[199, 1]]
+
+
 def test_assign_is_in_place_unless_the_target_is_read_only(xp, rng):
     numpy_only(xp, "is known to work in place")
     target, (q, _) = np.zeros(3), weight(xp, rng, (17, 32))
@@ -194,6 +199,13 @@ def test_assign_from_an_overlapping_source(xp, rng, shift):
     assert_same(ao.assign(q, q[:-shift], start=shift), want, quantized=True)
 
 
+@pytest.mark.parametrize("options", [{"start": 1}, {"index": np.s_[1:]}], ids=["start", "index"])
+def test_a_dense_array_slides_over_itself(xp, options):
+    values = np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)
+    x = array(xp, values)
+    assert_same(ao.assign(x, x[:-1, :], **options), np.concatenate([values[:1], values[:-1]]))
+
+
 def test_assign_refuses_what_does_not_fit(xp, rng):
     (q, values), (two, _) = weight(xp, rng, (2, 17, 32)), weight(xp, rng, (2, 32))
     for target, source in ((q, two), (ao.dequantize(q), ao.dequantize(two))):
@@ -206,6 +218,10 @@ def test_assign_refuses_what_does_not_fit(xp, rng):
             ({"start": 0}, ValueError, "shape"),
             ({"index": slice(1), "start": 0}, TypeError, "integer"),
             ({"index": 0, "start": 0.0}, TypeError, "integer"),
+            ({"index": 0, "start": array(xp, 0.5, "float32")}, TypeError, "start must be an integer"),
+            ({"index": 0, "start": array(xp, [0, 1])}, TypeError, r"start .* of shape \(2,\)"),
+            ({"index": 1.0, "start": 0}, TypeError, "index must be an integer"),
+            ({"index": True, "start": 0}, TypeError, "index must be an integer"),
         ]:
             with pytest.raises(error, match=message):
                 ao.assign(target, source, **options)
