@@ -43,6 +43,8 @@ class QuantizedArray(Operators):
     """A matrix, or a batch of them, held as codes and scales in another library's arrays.
 
     Make one with `quantize`, `from_bytes`, `from_parts` or `load`, and multiply by it with `x @ q.mT`.
+    Other operators decode it. NumPy and CuPy refuse it on the right of an in-place one, so write
+    `x = x + q` or `x += dequantize(q)`.
 
     Invariants:
         The stored matrix is `(N, K)` with its groups along K. A transposed array shows it as `(K, N)`.

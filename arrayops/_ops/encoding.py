@@ -53,7 +53,7 @@ def quantize(
     Raises:
         ValueError: For a value that is not finite or is too large for the format's scales. Where
             the values are traced, its block becomes NaN instead.
-        TypeError: For a search of traced values.
+        TypeError: For a search of traced or lazy values, as under `jit` or with Dask.
     """
     chosen, x = find_format(format), dequantize(x)
     float_name(x.dtype, namespace_of(x), "x")

@@ -35,7 +35,8 @@ def visible(x: Array, argument: str) -> np.ndarray:
     if (values := known(x, wait=True)) is None:
         raise TypeError(
             f"the search for scales needs the values of {argument}, which is traced, lazy or on other hosts: "
-            "quantize a concrete array, outside `jit`"
+            "quantize outside `jit`, compute a lazy array first, or round to a format such as q4_0 with no "
+            "importance"
         )
     host = on_host(values)
     readable: np.ndarray = adapter_of(host).readable(host)

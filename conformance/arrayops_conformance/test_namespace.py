@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import array, dtype_of, host, is_lazy, normal, on_accelerator, only_if_asked
+from arrayops_conformance.arrays import (
+    array,
+    dtype_of,
+    host,
+    is_lazy,
+    normal,
+    numpy_only,
+    on_accelerator,
+    only_if_asked,
+)
 from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.weights import weight
 
@@ -174,6 +183,15 @@ def test_binary_operators(xp, rng, name):
         assert_alike(apply(q, operand), apply(dense, plain))
         if xp is not array_api_strict or operand is not row:  # Its operators raise, and never defer.
             assert_alike(apply(operand, q), apply(plain, dense))
+
+
+def test_an_operator_in_place_is_refused_and_changes_nothing(xp, rng):
+    numpy_only(xp, "is known to refuse these")
+    (q, _), x = weight(xp, rng, (32, 32)), np.ones((32, 32), np.float32)
+    for apply in (operator.iadd, operator.imatmul):
+        with pytest.raises(TypeError, match="QuantizedArray"):
+            apply(x, q)
+    assert_same(x, np.ones((32, 32)))
 
 
 def test_other_operators(xp, rng):
