@@ -140,9 +140,9 @@ def _decoding(xp: Namespace, function: Call, /, *args: Any, **options: Any) -> A
 
 def _like(name: str, xp: Namespace, _: Call, q: QuantizedArray, /, *args: Any, **options: Any) -> Array:
     """`zeros_like` and its kin need no values. A weight on the host has no device of another library's."""
-    device = q.device if namespace_of(*q.buffers) is xp else None
+    own = {"dtype": dtype_named(q._dtype, xp), "device": q.device if namespace_of(*q.buffers) is xp else None}
     given = {key: value for key, value in options.items() if value is not None}
-    return getattr(xp, name)(q.shape, *args, **{"dtype": dtype_named(q._dtype, xp), "device": device, **given})
+    return getattr(xp, name)(q.shape, *args, **own | given)
 
 
 def _transposed(xp: Namespace, _: Call, q: QuantizedArray, /) -> QuantizedArray:

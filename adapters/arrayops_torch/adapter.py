@@ -43,6 +43,9 @@ class TorchAdapter(Adapter[None]):
     def constant(self, values: Any, xp: Any, like: Array) -> Array:
         return self.put(np.array(values), xp, like.device)
 
+    def owns(self, device: Any) -> bool:
+        return (type(device).__module__, type(device).__name__) == ("torch", "device")
+
     def to_host(self, x: Array) -> np.ndarray:
         xp = array_api_compat.array_namespace(x)
         narrow = x.dtype == xp.bfloat16
@@ -54,15 +57,19 @@ class TorchAdapter(Adapter[None]):
             odd = any(stride < 0 or stride % x.itemsize for stride in x.strides)
             if odd or not (x.flags.writeable and x.flags.aligned and x.dtype.isnative):
                 x = x.astype(x.dtype.newbyteorder("="), order="C")
-            narrow = x.dtype.name == "bfloat16"
+            narrow, xp = x.dtype.name == "bfloat16", _namespace()  # The caller may have named only a device.
             x = xp.asarray(x.view(np.int16)).view(xp.bfloat16) if narrow else xp.asarray(x)
         return x if device is None else x.to(device)
+
+
+def _namespace() -> Any:
+    return import_module("array_api_compat.torch")
 
 
 def _asarray(x: Any, /, **options: Any) -> Array:
     """A tensor stays in its graph of gradients, of which PyTorch warns unless it is asked to."""
     tracked = {"requires_grad": True} if getattr(x, "requires_grad", False) else {}
-    return import_module("array_api_compat.torch").asarray(x, **tracked | options)
+    return _namespace().asarray(x, **tracked | options)
 
 
 def _take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:

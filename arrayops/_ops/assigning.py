@@ -105,9 +105,10 @@ def _rank(dtype: str) -> int:
 def _check_integer(name: str, x: Any) -> None:
     """A traced one is never looked at, so its type is all that can be checked."""
     kind = dtype_of(x) if hasattr(x, "dtype") else type(x).__name__
-    if kind not in ("int", *INTEGERS) or getattr(x, "ndim", 0):
-        shape = f" of shape {tuple(x.shape)}" if getattr(x, "ndim", 0) else ""
-        raise TypeError(f"a run's {name} must be an integer or a 0-d array of one, not {kind}{shape}")
+    if shape := tuple(getattr(x, "shape", ())):
+        kind += f" of shape {shape}"
+    if kind not in ("int", *INTEGERS):
+        raise TypeError(f"a run's {name} must be an integer or a 0-d array of one, not {kind}")
 
 
 def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *leading: Array | int) -> Call:

@@ -6,7 +6,14 @@ import numpy as np
 from array_api_compat import device as device_of
 
 from arrayops._adapters import Array, Namespace
-from arrayops._libraries import adapter_for, adapter_of, adapters_in_use, library_name, namespace_of, unwrapped
+from arrayops._libraries import (
+    adapter_for,
+    adapter_of,
+    adapters_in_use,
+    library_name,
+    namespace_of,
+    unwrapped,
+)
 from arrayops._quantized import QuantizedArray, beside, namespace_for
 
 

@@ -9,7 +9,17 @@ import array_api_compat
 import numpy as np
 
 from arrayops import _dispatch
-from arrayops._arrays import Array, Shape, at_once, dtype_name, float_name, namespace_of, pad, reinterpret, runs_of
+from arrayops._arrays import (
+    Array,
+    Shape,
+    at_once,
+    dtype_name,
+    float_name,
+    namespace_of,
+    pad,
+    reinterpret,
+    runs_of,
+)
 from arrayops._dispatch import Call, portable
 from arrayops._formats import FORMATS, PACKED, Scheme, find_format
 from arrayops._formats.format import Blocks, Label, label

@@ -46,3 +46,11 @@ def test_gradients_flow_through_a_product(torch, rng):
     ao.sum(x @ ao.to_device(q, xp=torch).mT).backward()
     assert_product(x.grad, np.ones(17), values)
     assert_same(ao.to_device(x, xp=np), np.ones(32))
+
+
+def test_a_device_names_the_framework(torch, rng):
+    q, values = weight(np, rng, (17, 32))
+    for x in (q, ao.dequantize(q)):
+        moved = ao.to_device(x, torch.device("cpu"))
+        assert moved.dtype == torch.float32
+        assert_same(moved, values, quantized=x is q)
