@@ -56,13 +56,26 @@ def test_nor_does_the_portable_product_build_it(rng):
     assert peak_bytes(lambda: ao.matmul(x, q.mT)) < 4 * q.size / 3
 
 
-@pytest.mark.parametrize("name", CALLS)
+OTHER_CALLS = {
+    "softmax": lambda q, x: ao.softmax(x),
+    "sum": lambda q, x: ao.sum(x, axis=0),
+    "quantize": lambda q, x: ao.quantize(x, "q4_0"),
+    "pack": lambda q, x: ao.pack(x),
+    "dequantize": lambda q, x: ao.dequantize(q),
+    "concat": lambda q, x: ao.concat([q[1:], q]),
+    "assign": lambda q, x: ao.assign(x, q[:2], start=1),
+    "a plan": lambda q, x: ao.plan(ao.matmul, x, q.mT, bias=x)(x, q.mT),
+    "the namespace": lambda q, x: ao.array_namespace(x, q).add(x[:1, :], q),
+}
+
+
+@pytest.mark.parametrize("name", CALLS | OTHER_CALLS)
 def test_arrays_are_freed_with_their_last_reference(rng, name):
     _dispatch.forget_plans()
     gc.disable()  # A cycle would hold a weight's memory until some later collection.
     try:
         (q, _), x = weight(np, rng, (64, 64)), normal(np, rng, (24, 64))
-        result = CALLS[name](q, x)
+        result = (CALLS | OTHER_CALLS)[name](q, x)
         references = [weakref.ref(a) for a in (q, q.mT, x, result, *q.buffers, *(b.base for b in q.buffers))]
         del q, x, result
         assert [reference() for reference in references] == [None] * len(references)

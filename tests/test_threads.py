@@ -2,10 +2,14 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import arrayops as ao
 from arrayops import _threads
+from arrayops_conformance.arrays import host, normal
+from arrayops_conformance.bounds import assert_product
+from arrayops_conformance.weights import weight
 
 
 @pytest.fixture
@@ -72,6 +76,14 @@ def test_quotas(tmp_path, membership, files, quotas):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert _threads.cpu_quotas(tmp_path, tmp_path / "cgroup") == quotas
+
+
+def test_calls_alternate_with_numpys_blas(rng, threads):
+    """Its threads spin after each product, and take the CPUs from our workers in the middle of a job."""
+    threads(max(2, ao.get_num_threads()))
+    (q, values), x, dense = weight(np, rng, (1024, 1024)), normal(np, rng, 1024), normal(np, rng, (256, 256))
+    results = [(dense @ dense, x @ q.mT)[1] for _ in range(50)]
+    assert_product(np.stack(results), np.tile(host(x), (50, 1)), values.mT)
 
 
 def test_set_num_threads(threads):

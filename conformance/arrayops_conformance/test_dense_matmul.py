@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import FLOATS, array, dtype_of, host, normal
+from arrayops_conformance.arrays import (
+    FLOATS,
+    UNUSUAL_MEMORY,
+    array,
+    dtype_of,
+    host,
+    in_unusual_memory,
+    normal,
+)
 from arrayops_conformance.bounds import MATMUL, assert_close, assert_product, assert_same
 from arrayops_conformance.oracles import MAPS, expected
 from arrayops_conformance.weights import weight
@@ -29,6 +37,27 @@ def test_either_memory_order(xp, rng, k, n, dtype):
                 got = ao.matmul(x, w)
                 assert got.dtype == x.dtype
                 assert_product(got, host(x), host(w), dtype=dtype)
+
+
+@pytest.mark.parametrize(("k", "n"), [(33, 17), (1040, 96)])
+@pytest.mark.parametrize("kind", UNUSUAL_MEMORY)
+def test_a_weight_in_unusual_memory(xp, rng, kind, k, n):
+    values = rng.standard_normal((k, n), np.float32)
+    w = in_unusual_memory(xp, values, kind)
+    for m in (1, 50):
+        x = normal(xp, rng, (m, k))
+        assert_product(ao.matmul(x, w), host(x), host(values))
+    assert_same(ao.pack(w), values, quantized=True)
+    assert_same(w, values)
+
+
+@pytest.mark.parametrize("stored", [(1, 17), (33, 1), (1, 1)], ids=str)
+def test_a_broadcast_weight(xp, rng, stored):
+    w = xp.broadcast_to(normal(xp, rng, stored), (33, 17))
+    for m in (1, 50):
+        x = normal(xp, rng, (m, 33))
+        assert_product(ao.matmul(x, w), host(x), host(w))
+    assert_same(ao.pack(w), host(w), quantized=True)
 
 
 @pytest.mark.parametrize("m", [1, 50])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arrayops as ao
-from arrayops_conformance.arrays import array, host, normal, numpy_only
+from arrayops_conformance.arrays import UNUSUAL_MEMORY, array, host, in_unusual_memory, normal, numpy_only
 from arrayops_conformance.bounds import MATMUL, assert_dense, assert_same, relative_error
 from arrayops_conformance.oracles import expected
 from arrayops_conformance.weights import rounded, weight
@@ -31,6 +31,30 @@ def test_a_broadcast_input(xp, rng, stored):
     for op in ("sigmoid", "softmax", "rms_norm"):
         assert_dense(getattr(ao, op)(x), expected(op, host(x)))
     assert_same(ao.quantize(x, "q4_0"), rounded(host(x), "q4_0"), quantized=True)
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_MEMORY)
+def test_moving_values_from_unusual_memory(xp, rng, kind):
+    values = rng.standard_normal((17, 33), np.float32)
+    x = in_unusual_memory(xp, values, kind)
+    for got, want in [
+        (ao.take(x, array(xp, [16, -17]), axis=0), values[[16, 0]]),
+        (ao.concat([x, x], axis=1), np.tile(values, 2)),
+        (ao.stack([x, x]), np.stack([values] * 2)),
+        (ao.tile(x, 2), np.tile(values, 2)),
+        (ao.assign(array(xp, 0 * values), x, start=0), values),
+        (x, values),
+    ]:
+        assert_same(got, want)
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_MEMORY)
+def test_parts_in_unusual_memory(xp, rng, kind):
+    codes, scales = rng.integers(0, 16, (17, 64), np.int32), rng.standard_normal((17, 2), np.float32)
+    order = rng.permutation(64).astype(np.int32)
+    *parts, permutation = (in_unusual_memory(xp, a, kind) for a in (codes, scales, order))
+    want = (np.float32(codes - 8) * np.repeat(scales, 32, axis=1))[:, order.argsort()]
+    assert_same(ao.from_parts(*parts, ao.Scheme(4, 32), permutation=permutation), want, quantized=True)
 
 
 def test_integers_taken_out_of_range(xp, hidden):

@@ -68,6 +68,12 @@ def test_large_block_sums_against_offsets(xp, rng, sizes):
     assert_product(ao.matmul(x, q.mT, precision="int8"), host(x), values.mT, precision="int8")
 
 
+@pytest.mark.parametrize("format", ["q5_1", "q2_k", "q4_k", "q5_k"])
+def test_large_block_sums_against_the_offsets_of_other_formats(xp, rng, format):
+    (q, values), x = weight(xp, rng, (17, 512), format), array(xp, np.full((1, 512), 3000), "float32")
+    assert_product(ao.matmul(x, q.mT, precision="int8"), host(x), values.mT, precision="int8")
+
+
 @pytest.mark.parametrize("precision", ["full", "int8"])
 def test_extreme_8_bit_codes_do_not_saturate(xp, rng, sizes, precision):
     m, n, _ = sizes
@@ -100,6 +106,15 @@ def test_blocks_of_zeros_between_blocks_of_any_size(xp, rng, precision):
 def test_the_longest_rows(xp, rng, precision, m):
     (q, values), x = weight(xp, rng, (17, 32768)), normal(xp, rng, (m, 32768))
     assert_product(ao.matmul(x, q.mT, precision=precision), host(x), values.mT, precision=precision)
+
+
+@pytest.mark.parametrize("m", [1, 50])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_longest_rows_of_narrow_floats(xp, rng, dtype, m):
+    (q, values), x = weight(xp, rng, (17, 32768)), normal(xp, rng, (m, 32768), dtype)
+    dense = array(xp, values.mT, dtype)
+    assert_product(ao.matmul(x, q.mT), host(x), values.mT, dtype=dtype)
+    assert_product(ao.matmul(x, dense), host(x), host(dense), dtype=dtype)
 
 
 @pytest.mark.parametrize("m", [1, 50])

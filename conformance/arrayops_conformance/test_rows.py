@@ -53,6 +53,23 @@ def test_input_in_unusual_memory(xp, rng, op, kind):
     assert_same(x, values)
 
 
+@pytest.mark.parametrize("kind", UNUSUAL_MEMORY)
+def test_the_other_operands_in_unusual_memory(xp, rng, kind):
+    x, values = normal(xp, rng, (3, 67)), rng.standard_normal(67, np.float32)
+    row, keep = (in_unusual_memory(xp, a, kind) for a in (values, values > 0))
+    assert_row_op("layer_norm", x, "float32", row, row)
+    assert_row_op("softmax", x, where=keep)
+    assert_dense(ao.exp_sum(x, row)[0], np.exp(host(x) - values))
+    assert_same(row, values)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_one_entry_among_minus_infinity_has_all_the_weight(xp, dtype):
+    for length in LENGTHS:
+        last = np.arange(length) == length - 1
+        assert_same(ao.softmax(array(xp, np.where(last, 0, -np.inf), dtype)), last)
+
+
 @pytest.mark.parametrize("length", LENGTHS)
 @pytest.mark.parametrize("op", SOFTMAXES)
 def test_rows_that_are_not_finite(xp, rng, op, length):
