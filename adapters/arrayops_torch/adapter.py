@@ -6,10 +6,9 @@ from numbers import Real
 from typing import Any
 
 import array_api_compat
-import ml_dtypes
 import numpy as np
 
-from arrayops.extend import Adapter, Array
+from arrayops.extend import Adapter, Array, numpy_dtype
 
 _ALL = slice(None)
 
@@ -44,26 +43,33 @@ class TorchAdapter(Adapter[None]):
     def constant(self, values: Any, xp: Any, like: Array) -> Array:
         return self.put(np.array(values), xp, like.device)
 
+    def owns(self, device: Any) -> bool:
+        return (type(device).__module__, type(device).__name__) == ("torch", "device")
+
     def to_host(self, x: Array) -> np.ndarray:
         xp = array_api_compat.array_namespace(x)
         narrow = x.dtype == xp.bfloat16
         host: np.ndarray = (x.detach().view(xp.int16) if narrow else x).numpy(force=True)
-        return host.view(ml_dtypes.bfloat16) if narrow else host
+        return host.view(numpy_dtype("bfloat16")) if narrow else host
 
     def put(self, x: Array, xp: Any, device: Any) -> Array:
         if isinstance(x, np.ndarray):
             odd = any(stride < 0 or stride % x.itemsize for stride in x.strides)
             if odd or not (x.flags.writeable and x.flags.aligned and x.dtype.isnative):
                 x = x.astype(x.dtype.newbyteorder("="), order="C")
-            narrow = x.dtype == ml_dtypes.bfloat16
+            narrow, xp = x.dtype.name == "bfloat16", _namespace()  # The caller may have named only a device.
             x = xp.asarray(x.view(np.int16)).view(xp.bfloat16) if narrow else xp.asarray(x)
         return x if device is None else x.to(device)
+
+
+def _namespace() -> Any:
+    return import_module("array_api_compat.torch")
 
 
 def _asarray(x: Any, /, **options: Any) -> Array:
     """A tensor stays in its graph of gradients, of which PyTorch warns unless it is asked to."""
     tracked = {"requires_grad": True} if getattr(x, "requires_grad", False) else {}
-    return import_module("array_api_compat.torch").asarray(x, **tracked | options)
+    return _namespace().asarray(x, **tracked | options)
 
 
 def _take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:

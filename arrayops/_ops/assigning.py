@@ -9,17 +9,20 @@ import numpy as np
 
 from arrayops import _dispatch
 from arrayops._arrays import (
+    INTEGERS,
     Array,
     Shape,
     as_slice,
+    broadcasts_to,
     cast,
     check_indices,
     constant,
-    dtype_name,
+    dtype_of,
     is_number,
     known,
     namespace_of,
     normalize_axis,
+    widened,
 )
 from arrayops._dispatch import Call
 from arrayops._libraries import adapter_of
@@ -28,7 +31,7 @@ from arrayops._ops.indexing import ALL, Key, expand_key, select, split_key, with
 from arrayops._ops.joining import check_alike, rows_as_matrices
 from arrayops._ops.permuting import check_same_order, spoilt_unless
 from arrayops._ops.shifting import copy_rows, covering_tiles, gathered_rows
-from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray, holder, namespace_for, on_its_device
 
 _WHOLE_ROWS = (
     "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: `dequantize` first"
@@ -75,8 +78,7 @@ def _assign(target: Array, source: Array, index: Any) -> Array:
 
 
 def _check_broadcast(source: Shape, shape: Shape) -> None:
-    pairs = zip(reversed(source), reversed(shape), strict=False)
-    if len(source) > len(shape) or any(n not in (1, full) for n, full in pairs):
+    if not broadcasts_to(source, shape):
         raise ValueError(f"a source of shape {tuple(source)} does not fit into shape {shape}")
 
 
@@ -88,8 +90,8 @@ def _like(target: Array, source: Array) -> Array:
         kind = np.result_type(type(source)).name
     else:
         source = dequantize(source)
-        kind = dtype_name(source.dtype, namespace_of(source))
-    name = dtype_name(target.dtype, namespace_of(target))
+        kind = dtype_of(source)
+    name = dtype_of(target)
     if kind != name and _rank(kind) > _rank(name):
         raise TypeError(f"assigning {kind} to an array of {name} would lose values: cast it first")
     with np.errstate(over="ignore"):
@@ -100,9 +102,20 @@ def _rank(dtype: str) -> int:
     return next(i for i, kind in enumerate(("bool", "int", "float", "complex")) if kind in dtype)
 
 
+def _check_integer(name: str, x: Any) -> None:
+    """A traced one is never looked at, so its type is all that can be checked."""
+    kind = dtype_of(x) if hasattr(x, "dtype") else type(x).__name__
+    if shape := tuple(getattr(x, "shape", ())):
+        kind += f" of shape {shape}"
+    if kind not in ("int", *INTEGERS):
+        raise TypeError(f"a run's {name} must be an integer or a 0-d array of one, not {kind}")
+
+
 def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *leading: Array | int) -> Call:
     """A cache takes this path for each token and layer, so it checks once all that it can."""
     namespace_for(target), namespace_for(source)
+    for name, place in (("start", start), *(("index", entry) for entry in leading)):
+        _check_integer(name, place)
     shape = tuple(target.shape[len(leading) :])
     axis = normalize_axis(axis, len(shape))
     if source.ndim != len(shape):
@@ -111,7 +124,7 @@ def _plan_run(axis: int, target: Array, source: Array, start: Array | int, *lead
     _check_broadcast(source.shape, (*shape[:axis], length, *shape[axis + 1 :]))
     direct = type(target) is type(source) is np.ndarray and target.dtype == source.dtype and not leading
 
-    splice = adapter_of(target.buffers[0] if isinstance(target, QuantizedArray) else target).splice
+    splice = adapter_of(holder(target)).splice
 
     def run(target: Array, source: Array, start: Array | int, *leading: Array | int) -> Array:
         traced = splice is not None and known(start) is None
@@ -137,6 +150,7 @@ def _splice(
 ) -> Array:
     for index, size in zip(leading, target.shape, strict=False):
         check_indices(index, size)
+    leading = [int(i) if is_number(i) else widened(i) for i in leading]
     starts = [i + size * (i < 0) for i, size in zip(leading, target.shape, strict=False)]
     axis, starts = axis + len(leading), [*starts, *[0] * axis, start]
 
@@ -182,7 +196,7 @@ def _beside(source: Array, target: Array, dtype: str) -> Array:
 
 
 def _buffers_beside(source: QuantizedArray, target: QuantizedArray) -> Sequence[Array]:
-    return [_beside(b, target.buffers[0], dtype_name(b.dtype, namespace_of(b))) for b in source.buffers]
+    return [_beside(b, target.buffers[0], dtype_of(b)) for b in source.buffers]
 
 
 def _set_safely(target: Array, keys: Key, values: Array) -> Array:
@@ -268,7 +282,6 @@ def _assign_permuted(
 
 def _check_fit(source: QuantizedArray, stored: Shape) -> None:
     shape = source._stored.shape
-    pairs = zip(reversed(shape[:-1]), reversed(stored[:-1]), strict=False)
-    if len(shape) > len(stored) or shape[-1] != stored[-1] or any(n not in (1, full) for n, full in pairs):
+    if shape[-1] != stored[-1] or not broadcasts_to(shape, stored):
         shown = (*stored[:-2], *stored[:-3:-1]) if source._transposed else stored
         raise ValueError(f"a source of shape {source.shape} does not fit into shape {shown}")
