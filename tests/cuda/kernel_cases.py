@@ -15,7 +15,7 @@ from arrayops_conformance.bounds import MATMUL, assert_close, assert_dense, asse
 from arrayops_conformance.oracles import expected
 from arrayops_conformance.schemes import CASES, from_parts
 from arrayops_conformance.weights import FORMATS, gguf_values, random_blocks, weight
-from arrayops_kernels.cuda import gemms
+from arrayops_kernels.cuda import blocking, gemms, matmul
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -90,6 +90,17 @@ def test_each_tile(gpu, rng, n, k, m):
         normal(gpu.xp, rng, (m, k), "float16"),
     )
     assert_product(x @ q.mT, host(x), values.mT, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "k", "dtype"),
+    [("q4_k", 20, 1280, "float16"), ("q2_k", 9, 512, "bfloat16"), ("iq4_nl", 70, 1120, "float16")],
+)
+def test_dealt_activations(gpu, rng, monkeypatch, format, m, k, dtype):
+    monkeypatch.setattr(blocking, "_DEALT", 0)
+    (q, values), x = weight(gpu.xp, rng, (2, 100, k), format), normal(gpu.xp, rng, (m, k), dtype)
+    assert_product(x @ q.mT, host(x), values.mT, dtype=dtype)
+    gpu.ran("_deal", "by_values")
 
 
 @pytest.mark.parametrize("m", [2, 3, 9])
@@ -211,7 +222,8 @@ def test_cublas_in_either_order(gpu, rng, eager_blas, left, right, dtype):
     gpu.ran("cublas")
 
 
-def test_large_float32_operands_are_rounded_once(gpu, rng, eager_blas):
+def test_large_float32_operands_are_rounded_once(gpu, rng, eager_blas, monkeypatch):
+    monkeypatch.setattr(matmul, "_ROUNDED_WORK", 0)
     a, b = normal(gpu.xp, rng, (260, 41)), normal(gpu.xp, rng, (264, 41)).mT
     assert_product(ao.matmul(a, b, precision="float16"), host(a), host(b), precision="float16")
     gpu.ran("at_once", "cublas")

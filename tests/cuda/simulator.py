@@ -61,6 +61,8 @@ def _fma(dtype):
 
 _INSTRUCTIONS = {
     "prmt.b32": _prmt,
+    "lop3.b32 $0, $1, $2, $3, 0xEA": lambda x, mask, other: x & mask | other,
+    "%lanemask_eq": lambda word: word,
     "and.b32": lambda x, mask: (x.view(np.int16) & mask).view(x.dtype),
     "fma.rn.f16x2": _fma(np.float16),
     "fma.rn.bf16x2": _fma(ml_dtypes.bfloat16),

@@ -60,7 +60,8 @@ def _compile(source: ASTSource, launch: Launch, architecture: int) -> Any:
         "num_stages": 1,
         "enable_fp_fusion": True,
     }
-    with triton.knobs.runtime.scope():
+    with triton.knobs.runtime.scope(), triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False  # The parameters are counted in the PTX.
         if TRITON < (3, 7):
             triton.knobs.runtime.add_stages_inspection_hook = _without_promises
         run = partial(triton.compile, source, GPUTarget("cuda", architecture, _WARP), options)

@@ -16,6 +16,14 @@ def pick(low: tensor, high: tensor, selector: tensor) -> tensor:
 
 
 @triton.jit
+def _and_or(x: tensor, mask: tensor, other: tensor) -> tensor:
+    """`x & mask | other` as one instruction. The compiler would move masks past shifts, and need more."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [x, mask, other], tl.int32, True, 1
+    )
+
+
+@triton.jit
 def paired_fma(a: tensor, b: tensor, c: tensor, DTYPE: constexpr) -> tensor:
     """On both halves of each word."""
     code: constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE.is_fp16() else "fma.rn.bf16x2 $0, $1, $2, $3;"
@@ -59,13 +67,21 @@ def _in_place(words: tensor, shift: tensor, second: tensor, ZERO: constexpr, C: 
 
 
 @triton.jit
+def _held(WORD: constexpr) -> tensor:
+    """A constant that stays in a register. The assembler would set a plain one anew for each use."""
+    code: constexpr = "{ .reg .b32 m; mov.b32 m, %lanemask_eq; popc.b32 m, m; mul.lo.s32 $0, m, $1; }"
+    return tl.inline_asm_elementwise(code, "=r,r", [tl.full((), WORD, tl.int32)], tl.int32, True, 1)
+
+
+@triton.jit
 def _looked_up(words: tensor, half: tensor, TABLE: tl.tuple) -> tensor:
     """A table's bytes for the four nibbles in one `half` of each word."""
     if len(TABLE) == 2:
-        found = pick(TABLE[0], TABLE[1], words >> 16 * half)
+        found = pick(_held(TABLE[0]), TABLE[1], words >> 16 * half)
     else:
-        within, upper = (words & 0x77777777) >> 16 * half, (words >> 1 & 0x44444444 | 0x32103210) >> 16 * half
-        found = pick(pick(TABLE[0], TABLE[1], within), pick(TABLE[2], TABLE[3], within), upper)
+        within, upper = _and_or(words, 0x77777777, 0), _and_or(words >> 1, 0x44444444, 0x32103210)
+        within, upper = within >> 16 * half, upper >> 16 * half
+        found = pick(pick(_held(TABLE[0]), TABLE[1], within), pick(_held(TABLE[2]), TABLE[3], within), upper)
     return found
 
 
@@ -74,7 +90,7 @@ def _from_halves(words: tensor, half: tensor, odd: tensor, H: Halves) -> tensor:
     """The entries for the even or the `odd` two of those nibbles."""
     low = 0
     if H.mirrored:
-        within, signs = words & 0x77777777, pick(words << 4, words, half * 0x2222 + 0x5140)
+        within, signs = _and_or(words, 0x77777777, 0), pick(words << 4, words, half * 0x2222 + 0x5140)
         high = _looked_up(within, half, (H.high[0], H.high[1])) | signs & -0x7F7F7F80
         if len(H.low) > 0:
             low = _looked_up(within, half, (H.low[0], H.low[1]))
@@ -109,6 +125,21 @@ def _as_bytes(planes: tl.tuple, quad: tensor, C: Coding) -> tensor:
 
 
 @triton.jit
+def _as_nibbles(planes: tl.tuple, quad: tensor, C: Coding) -> tensor:
+    """Words with an even quad's codes in the low nibbles, and the next quad's in the high ones."""
+    nibbles = 0
+    for i in tl.static_range(len(C.planes)):
+        words = planes[i] >> (quad & -2) * C.planes[i].width % 8
+        for odd in tl.static_range(2):
+            mask = (
+                tl.full((), (0x01010101 << C.planes[i].width) - 0x01010101, tl.int32)
+                << C.planes[i].low + 4 * odd
+            )
+            nibbles = _and_or(words << C.planes[i].low + odd * (4 - C.planes[i].width), mask, nibbles)
+    return nibbles
+
+
+@triton.jit
 def converted(
     planes: tl.tuple,
     quad: tensor,
@@ -126,11 +157,8 @@ def converted(
     if C.float8:
         found = _from_float8(planes[0], second, DTYPE)
     elif len(C.table) + len(C.float16) > 0:
-        if C.bits == 4:  # Half a word is two columns of each of two quads.
-            words, half, odd = planes[0], second, quad & 1
-        else:
-            words, half, odd = _as_bytes(planes, quad, C), 0, second
-            words |= words >> 12
+        # Half a word of nibbles is two columns of each of two quads.
+        words, half, odd = planes[0] if C.bits == 4 else _as_nibbles(planes, quad, C), second, quad & 1
         if DTYPE.is_fp16() and len(C.float16) > 0:
             found = _from_halves(words, half, odd, C.float16[PART])
         elif len(C.table) == 0:

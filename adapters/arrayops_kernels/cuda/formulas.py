@@ -14,9 +14,7 @@ from arrayops_kernels.cuda.compiler import function_from
 from arrayops_kernels.elementary import Elementary
 from arrayops_kernels.tracing import ELEMENT, REDUCTIONS, Node, evaluate, trace
 
-_SERIES_BELOW = (
-    0.125  # Up to here three terms of expm1 are exact enough for 16 bits, and beyond it `exp - 1`.
-)
+_SERIES_BELOW = 0.125  # Where three terms of expm1 stop being exact enough for 16 bits, and `exp - 1` starts.
 
 
 def _operator(template: str) -> Callable[..., "_Name"]:

@@ -51,7 +51,7 @@ _THIN_DOWN = _Grain(8192, 64, line=32)  # Narrow tiles that hold whole columns o
 _SMALL_BYTES = 1 << 22  # Less than the card has in flight at once.
 _CACHED_BYTES = 1 << 24  # What stays in L2 from one pass to the next.
 _REGISTER_BYTES = 1 << 17  # Of accumulators: half of a multiprocessor's registers.
-_LEAST_COLUMNS = 4
+_LEAST_COLUMNS = 4  # Of a tile, so that very short rows share their code.
 _MOST_PARTIALS = 1 << 13  # That one program reads.
 _LONE_BYTES = 1 << 15  # What one multiprocessor reads in the time that a second launch takes.
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from arrayops.extend import CHUNK
+from arrayops.extend import CHUNK, TILE_ROWS
 from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.common import locate, thirds
 from arrayops_kernels.cuda.compiler import TRITON
@@ -64,6 +64,12 @@ def _lanes(COUNT: constexpr, T: Tile) -> tl.tuple:
     return i // (32 * T.warps), i // 32 % T.warps, i // 4 % 8, i % 4
 
 
+@triton.constexpr_function
+def _own(channels: int) -> int:
+    """The neighbouring channels that a thread has of a tile's."""
+    return 4 if channels > TILE_ROWS else 2
+
+
 @triton.jit
 def _channels(left: tensor, block: tensor, eighth: tensor, OWN: constexpr) -> tensor:
     return left + (block * 8 + eighth) * OWN + tl.arange(0, OWN)[None, :]
@@ -89,7 +95,7 @@ def _by_row(x: tensor, ADJACENT: constexpr, T: Tile) -> tensor:
 @triton.jit
 def _places(left: tensor, i: tensor, COUNT: constexpr, T: Tile, C: Coding) -> tl.tuple:
     """For `COUNT` loads of each channel: the channels, the warp's first group in step `i`, and the pairs."""
-    own: constexpr = 4 if T.channels > TILE else 2
+    own: constexpr = _own(T.channels)
     entry, warp, eighth, quarter = _lanes(T.channels // (8 * own) * COUNT, T)
     first = (i * T.warps + warp) * (T.depth // C.group // T.warps)
     pairs = (quarter * COUNT + entry % COUNT) * (_COLUMNS // 2 // COUNT)
@@ -147,7 +153,7 @@ def _load_groups(
 def _by_channel(planes: tl.tuple, DTYPE: constexpr, PART: constexpr, T: Tile, C: Coding) -> tensor:
     """From each thread's codes to the left operand, in the order of K that `_by_row` has."""
     words: constexpr = (C.planes[0].width + 3) // 4
-    own: constexpr = 4 if T.channels > TILE else 2
+    own: constexpr = _own(T.channels)
     a = levels(planes, _places(0, 0, words, T, C)[2], _COLUMNS // 2 // words, C.zero, 1.0, DTYPE, PART, C)
     a = tl.reshape(
         unpaired(a, DTYPE),
@@ -225,7 +231,7 @@ def by_groups(
 
     The warps share out K, so that few channels keep a multiprocessor busy.
     """
-    own: constexpr = 4 if T.channels > TILE else 2
+    own: constexpr = _own(T.channels)
     total = tl.zeros((T.warps, T.channels, max(8, T.rows)), tl.float32)
     first, last = start // T.depth, (stop - 1) // T.depth
     if T.stages > 1:  # The next step's loads are in flight, to registers, during this one.

@@ -1,5 +1,6 @@
 """Plans for products: which dtype the operands meet in, and which kernels run."""
 
+from math import prod
 from typing import Any
 
 import triton.language as tl
@@ -19,8 +20,11 @@ from arrayops_kernels.cuda.tiles import Dense, Tile
 
 _NARROW = ("float16", "bfloat16")
 _REAL = (*_NARROW, "float32")
-_ROUNDED_SIDE = 256  # Rows and channels from which dense operands are read often enough to round them first.
-_ROUTED_AT_ONCE = 2048
+# Rows and channels, and multiplications, from which it pays to round and align dense operands first.
+_ROUNDED_SIDE, _ROUNDED_WORK = 64, 1 << 26
+_ROUTED_AT_ONCE, _ROUTING_WARPS = 2048, 8  # Eight indices for each thread.
+# It seldom has more to do than look at the scales, so it has few registers, and many run at once.
+_MENDED = Tile(rows=8, channels=32, depth=8 * CHUNK, warps=8, operands=tl.float16, registers=48)
 _ADDED = Tile(rows=2, channels=256, depth=None, warps=4)  # One wide load of each part for each thread.
 
 
@@ -49,7 +53,7 @@ def _meeting(problem: Matmul) -> str:
 def build(problem: Matmul, program: Program) -> None:
     o, coding, dtype = Operands(problem, program), coding_of(problem.layout), _meeting(problem)
     if not coding.bits:
-        if min(o.work.rows, o.work.channels) > _ROUNDED_SIDE and dtype in _NARROW:
+        if dtype in _NARROW and min(o.work[1:3]) >= _ROUNDED_SIDE and prod(o.work) >= _ROUNDED_WORK:
             o.round_x(dtype)
             o.round_weight(dtype)
         if not gemms.add_dense(o, dtype):
@@ -58,7 +62,7 @@ def build(problem: Matmul, program: Program) -> None:
         _stepwise(o, tiles.by_columns, "float32" if dtype == "float16" else dtype, tf32=dtype == "float16")
     elif coding.group < lanes.LEAST_GROUP:
         _stepwise(o, tiles.by_values, dtype)
-    elif dtype == "float32" or o.work.rows <= blocking.FEW_ROWS:
+    elif dtype == "float32" or blocking.few_rows(o.work, coding):
         tile = blocking.exact(o.work, coding, o.x.dtype, o.routed, program.card)
         _multiply(o, lanes.by_groups, Blocking(tile._replace(operands=getattr(tl, dtype))))
     else:
@@ -76,9 +80,13 @@ def _stepwise(o: Operands, multiply: Any, dtype: str, *, tf32: bool = False) -> 
     """It gives the kernel's operands, and the rows of its tile."""
     p, coding, card = o.problem, coding_of(o.problem.layout), o.program.card
     widest = max(itemsize(o.x.dtype), 0 if coding.bits else itemsize(o.buffers[0].dtype))
-    tile, parts = blocking.stepwise(o.work, coding, dtype, widest, card)
+    tile, parts = blocking.stepwise(o.work, coding, dtype, widest, not (p.flipped or o.routed), card)
+    o = o.dealt(dtype) if tile.dealt else o
     in_registers = bool(p.layout) or o.buffers[0].dtype != dtype or dtype not in _NARROW
-    tile = tile._replace(tf32=tf32, drains=TRITON < (3, 9) and card.architecture == 90 and in_registers)
+    behind = (
+        card.architecture == 90 and tile.warps >= 4
+    )  # Only then do the tensor cores run behind the warps.
+    tile = tile._replace(tf32=tf32, drains=TRITON < (3, 9) and behind and in_registers)
     in_runs = p.out.dtype == "float32" != dtype and p.precision == "full" and o.work.depth > blocking.RUN
     return _multiply(o, multiply, Blocking(tile, parts), blocking.RUN if in_runs else None), tile.rows
 
@@ -121,17 +129,20 @@ def _route(o: Operands, product: Product, tile: Tile) -> Product:
     entries, places = o.height + 1, (o.row_count // tile.rows + o.height + 1) * tile.rows
     product = product._replace(routes=o.program.reserve(places, "int32"), places=size(places))
     o.program.launch(
-        matmul_frame.route, entries, 8, p=product, count=size(o.row_count), T=tile, BLOCK=_ROUTED_AT_ONCE
+        matmul_frame.route,
+        entries,
+        _ROUTING_WARPS,
+        p=product,
+        count=size(o.row_count),
+        T=tile,
+        BLOCK=_ROUTED_AT_ONCE,
     )
     return product
 
 
 def _mend(o: Operands, coding: Coding, routed: Product | None, height: int) -> None:
     """`height` places in a row meet one matrix."""
-    tile = Tile(
-        rows=8, channels=32, depth=8 * CHUNK, warps=8, operands=tl.float16, registers=48
-    )  # Many at once.
-    product = o.product(tile)
+    tile, product = _MENDED, o.product(_MENDED)
     if routed:
         product = product._replace(routes=routed.routes, places=routed.places)
     tasks = o.matrix_count * ceil_div(product.places.value, height) * ceil_div(o.work.channels, tile.channels)

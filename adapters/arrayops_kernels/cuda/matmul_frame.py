@@ -129,9 +129,8 @@ def _outside_float16(weight: Weight, left: tensor, T: Tile, C: Coding) -> tensor
             outside |= (scales < _SMALLEST_HALF) & (scales.to(tl.int32, bitcast=True) > 0x00200000)
         elif C.least > 0:
             largest = tl.maximum(largest, tl.abs(scales) * (1.0 / C.gain) + tl.abs(offsets))
-    if (
-        C.dtype != "exponent8" and C.least > 0
-    ):  # A few small groups do not count in a channel with larger ones.
+    # A few small groups do not count in a channel with larger ones.
+    if C.dtype != "exponent8" and C.least > 0:
         peaks = tl.max(largest, 0, keep_dims=True)
         outside |= (peaks > 0) & (peaks < C.least)
     return tl.max(outside) != 0

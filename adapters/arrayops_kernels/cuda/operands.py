@@ -1,11 +1,13 @@
 """A product's operands as the kernels walk them: some matrices, each of which meets some rows."""
 
 from collections.abc import Sequence
+from copy import copy
 from math import prod
 
 from arrayops.extend import Matmul, View, itemsize
 from arrayops_kernels.axes import Axis, merged_axes
 from arrayops_kernels.cuda.blocking import Work
+from arrayops_kernels.cuda.dealing import add_dealing
 from arrayops_kernels.cuda.fused import add_copy
 from arrayops_kernels.cuda.matmul_frame import Product
 from arrayops_kernels.cuda.program import (
@@ -25,6 +27,14 @@ from arrayops_kernels.cuda.tiles import Tile
 
 X, OUT, BIAS, INDEX, WEIGHT = range(5)  # The order of an axis's strides.
 _MOST_ROUTED = 1 << 29  # Rows that 32-bit routes can number, with room for their gaps.
+
+
+def _ready(view: View, dtype: str) -> bool:
+    steps = sorted(abs(step) for n, step in zip(view.shape, view.strides, strict=True) if n > 1 and step)
+    lined_up = (
+        view.aligned and steps[:1] == [itemsize(dtype)] and not any(step % VECTOR for step in steps[1:])
+    )
+    return lined_up and view.dtype == dtype
 
 
 class Operands:
@@ -72,25 +82,25 @@ class Operands:
 
     def round_x(self, dtype: str) -> None:
         """Many rows are read many times, so it pays to round them once, and align them for wide loads."""
-        view = self.x_view
-        steps = sorted(abs(step) for n, step in zip(view.shape, view.strides, strict=True) if n > 1 and step)
-        lined_up = (
-            view.aligned and steps[:1] == [itemsize(dtype)] and not any(step % VECTOR for step in steps[1:])
-        )
-        if view.dtype != dtype or not lined_up:
-            self.x, self.x_view = add_copy(self.program, self.x, view, dtype)
+        if not _ready(self.x_view, dtype):
+            self.x, self.x_view = add_copy(self.program, self.x, self.x_view, dtype)
             self._sort_axes()
 
     def round_weight(self, dtype: str) -> None:
         """The same for a dense one, which keeps its order in memory."""
         view = self.views[0]
-        if not self.problem.layout and view.dtype != dtype and self.height == 1:
+        if not self.problem.layout and not _ready(view, dtype) and self.height == 1:
             turned = abs(view.strides[-2]) < abs(view.strides[-1])
-            self.buffers[0], copy = add_copy(
-                self.program, self.buffers[0], view.mT if turned else view, dtype
-            )
-            self.views[0] = copy.mT if turned else copy
+            self.buffers[0], new = add_copy(self.program, self.buffers[0], view.mT if turned else view, dtype)
+            self.views[0] = new.mT if turned else new
             self._sort_axes()
+
+    def dealt(self, dtype: str) -> "Operands":
+        """With a copy of `x` in the order of `dealing.py`. Its rows may be numbered in another way."""
+        other = copy(self)
+        other.x, other.x_view = add_dealing(self.program, self.x, self.x_view, dtype)
+        other._sort_axes()
+        return other
 
     def _operand(self, operand: Pointer | Number | None, array: int, step: int) -> Operand:
         if operand is None:

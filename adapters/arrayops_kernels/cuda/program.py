@@ -139,7 +139,7 @@ class Gemm:
     workspace: Pointer
 
 
-GEMM_WORKSPACE = 1 << 23
+GEMM_WORKSPACE = 1 << 23  # Bytes that cuBLAS may use for partial sums.
 
 
 class Program:

@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from arrayops_kernels.cuda.coding import Coding
 from arrayops_kernels.cuda.common import locate, thirds
+from arrayops_kernels.cuda.dealing import dealt, whole_rounds
 from arrayops_kernels.cuda.weights import Weight, values
 
 
@@ -26,6 +27,7 @@ class Tile(NamedTuple):
         drains: Whether a step must wait until the tensor cores have finished the last. Triton before 3.9 lets
             it overwrite the registers that Hopper's are still reading.
         fetches: Whether to bring one more step of the weight into L2, which takes no registers.
+        dealt: Whether `x` is in the order of `dealing.py`.
     """
 
     rows: Any
@@ -39,6 +41,7 @@ class Tile(NamedTuple):
     registers: Any = None
     drains: Any = False
     fetches: Any = False
+    dealt: Any = False
 
 
 class Dense(NamedTuple):
@@ -114,6 +117,7 @@ def _factor(
         a = tl.trans(tl.where(stored[:, None] < stop, a, 0.0) if T.ragged else a)
     else:  # The order of the channels is free: those that one thread holds are neighbours, and so one load.
         a = values(weight, channels, k // T.depth * (T.depth // C.group), T.depth, T.operands, C)
+        a = dealt(a) if T.dealt else a
         a = tl.reshape(
             tl.permute(tl.reshape(a, T.warps, 8, T.channels // (16 * T.warps), 2, T.depth), 2, 0, 3, 1, 4),
             a.shape,
@@ -142,7 +146,7 @@ def _by_values(
     FLIPPED: constexpr,
 ) -> tensor:
     x, there = _starts(rows, tl.arange(0, T.rows)[None, :])
-    depth = tl.arange(0, T.depth)[:, None]
+    depth, end = tl.arange(0, T.depth)[:, None], whole_rounds(stop) if T.dealt else stop
     x += depth.to(tl.int64) * rows.step
     total = tl.zeros((T.channels, T.rows), tl.int32 if T.operands.is_int() else tl.float32)
     for i in tl.range(start // T.depth, tl.cdiv(stop, T.depth), num_stages=T.stages):
@@ -151,7 +155,7 @@ def _by_values(
                 "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
             )
         k = i * T.depth
-        b = _load(x + tl.cast(k, tl.int64) * rows.step, there, k + depth, stop, T).to(T.operands)
+        b = _load(x + tl.cast(k, tl.int64) * rows.step, there, k + depth, end, T).to(T.operands)
         a = _factor(weight, left, tl.cast(k, stop.dtype), stop, T, C, FLIPPED)
         if T.operands.is_fp32() and not T.tf32:
             total += _float32_dot(a, b)

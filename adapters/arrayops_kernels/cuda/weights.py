@@ -184,7 +184,7 @@ def factors(units: tl.tuple, groups: tensor, C: Coding) -> tl.tuple:
 
 @triton.jit
 def _rounded_twice(x: tensor, DTYPE: constexpr) -> tensor:
-    """`_twice` by one instruction, which is also four times as fast as the one for a single value."""
+    """`twice` by one instruction, which is also four times as fast as the one for a single value."""
     code: constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $1;"
     return tl.inline_asm_elementwise(code, "=r,f", [x], tl.int32, True, 1)
 
