@@ -9,7 +9,6 @@ from benchmarks.report import CROWDED, Report, say
 
 
 def main(options: Options) -> int:
-    """The exit status is 1 if any output of ours was wrong. A missed target is only marked."""
     ao.set_num_threads(options.threads)
     say("# arrayops benchmark")
     say(machine.describe(options.threads))
@@ -20,7 +19,4 @@ def main(options: Options) -> int:
     report = Report()
     for suite in options.suites:
         import_module(f"benchmarks.suites.{suite}").run(options, report)
-    say(f"In all: {report.met} targets met, {report.missed} missed, {report.wrong} wrong outputs.")
-    if report.crowded:
-        say(f"Rows marked {CROWDED}: {report.crowded}. Run them again on an idle machine.")
-    return int(report.wrong > 0)
+    return report.tally()

@@ -18,6 +18,13 @@ class Report:
     wrong: int = 0
     crowded: int = 0
 
+    def tally(self) -> int:
+        """It gives the exit status: 1 if any output of ours was wrong. A missed target is only marked."""
+        say(f"In all: {self.met} targets met, {self.missed} missed, {self.wrong} wrong outputs.")
+        if self.crowded:
+            say(f"Rows marked {CROWDED}: {self.crowded}. Run them again on an idle machine.")
+        return int(self.wrong > 0)
+
     def judge(self, ratio: float, target: float) -> str:
         met = ratio >= target
         self.met += met

@@ -40,7 +40,7 @@ class DaskAdapter(Adapter[None]):
         return x.__class__, x.shape, x.dtype
 
     def devices(self) -> Sequence[str]:
-        return ["those of its chunks"]
+        return ["wherever its chunks are"]
 
     def constant(self, values: Any, xp: Any, like: Array) -> Array:
         return self.chunks.from_host(np.asarray(values), -1)

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import enable_x64, lax
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from arrayops.extend import DLPACK_CUDA, Adapter, Array, Call, Kernel, Problem, QuantizedArray, flatten
@@ -63,10 +64,12 @@ class JaxAdapter(Adapter[Call]):
         return lax.dynamic_update_slice(target, jnp.where(jnp.stack(fits).all(), source, old), places)
 
     def signature(self, x: Array) -> Hashable:
-        return jax.typeof(x), self.place(x), jax.config.jax_enable_x64
+        if isinstance(x, Tracer):
+            return jax.typeof(x), enable_x64.value
+        return x.aval, x.sharding, x.committed, enable_x64.value  # A third of the time that `typeof` takes.
 
     def known(self, x: Array, *, wait: bool = False) -> Array | None:
-        if isinstance(x, jax.core.Tracer) or not (x.is_fully_addressable or x.is_fully_replicated):
+        if isinstance(x, Tracer) or not (x.is_fully_addressable or x.is_fully_replicated):
             return None
         return np.asarray(x) if wait or self.takes_host_weights(x) else None
 
@@ -77,7 +80,7 @@ class JaxAdapter(Adapter[Call]):
         return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]
 
     def place(self, x: Array) -> Hashable:
-        if isinstance(x, jax.core.Tracer) or not x.committed:
+        if isinstance(x, Tracer) or not x.committed:
             return None
         devices = x.sharding.device_set
         return next(iter(devices)) if len(devices) == 1 else frozenset(devices)
@@ -86,7 +89,7 @@ class JaxAdapter(Adapter[Call]):
         return jax.device_put(np.asarray(values))
 
     def takes_host_weights(self, x: Array) -> bool:
-        if isinstance(x, jax.core.Tracer):
+        if isinstance(x, Tracer):
             return bool(jax.default_backend() == "cpu")
         return bool(next(iter(x.sharding.device_set)).platform == "cpu")
 
@@ -97,7 +100,7 @@ class JaxAdapter(Adapter[Call]):
         return np.asarray(x)
 
     def export(self, x: Array) -> Array | None:
-        if isinstance(x, jax.core.Tracer) or not x.size or x.sharding.num_devices > 1:
+        if isinstance(x, Tracer) or not x.size or x.sharding.num_devices > 1:
             return None
         on_gpu = next(iter(x.sharding.device_set)).platform == "gpu"
         return x if on_gpu and x.__dlpack_device__()[0] == DLPACK_CUDA else None

@@ -70,7 +70,7 @@ def _matmul(problem: Matmul, kernel: str | None = None) -> Call:
             check_indices(index, problem.weight[0].shape[0])
         return run(*arrays, _real(scale), _real(bias), index)
 
-    return call
+    return call if problem.scale or problem.bias or problem.index else run
 
 
 def _refuse_matmul(problem: Matmul) -> str | None:
@@ -108,11 +108,10 @@ def _decode(problem: Decode, kernel: str | None = None) -> Call:
     run = inlined(lambda *operands: _stored(apply(op, *operands)[0], problem.out, problem.outputs[0]))
 
     def call(*operands: Any) -> Array:
-        if problem.rows:
-            check_indices(operands[-1], problem.n)
+        check_indices(operands[-1], problem.n)
         return run(*operands)
 
-    return call
+    return call if problem.rows else run
 
 
 # Each program may also be built for one `kernel`.

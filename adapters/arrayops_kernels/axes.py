@@ -1,11 +1,16 @@
 """The axes that several strided arrays share, in the fewest loops."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import NamedTuple
 
 from arrayops.extend import Shape
 
 _SHORT = 12  # An axis shorter than this wastes more on each run than gathering along another axis costs.
+# Adjacent rows fill enough of a vector from here, and fewer do too unless a row is long enough to gather.
+_FEW_LANES, _LONG = 4, 64
+SHORT_ROW = 32  # Elements that cost less to gather, a row to each lane, than a row costs to start and finish.
+MANY = 1 << 11  # Short rows, or elements in short runs, that are worth code of their own.
 
 
 class Axis(NamedTuple):
@@ -34,6 +39,12 @@ def take_lane_axis(kept: list[Axis], reduced: list[Axis], arrays: int) -> tuple[
     choices = [(axis, axes) for axes in (kept, reduced) for axis in axes]
     if not choices:
         return Axis(1, (0,) * arrays), False
+    axis, axes = min(choices, key=lambda choice: _reach(choice[0]))
+    lines, rows = (prod(axis.extent for axis in some) for some in (reduced, kept))
+    if axes is kept and reduced and (axis.extent >= _FEW_LANES or lines < _LONG):
+        choices = [(axis, axes)]
+    elif lines <= SHORT_ROW and rows >= MANY and max(axis.extent for axis in kept) >= _SHORT:
+        choices = [(axis, kept) for axis in kept]
     axis, axes = min(choices, key=lambda choice: (-min(choice[0].extent, _SHORT), _reach(choice[0])))
     axes.remove(axis)
     return axis, axes is reduced

@@ -102,6 +102,10 @@ def walk(roots: Iterable[Node], into: Callable[[Node], bool] = lambda _: True) -
             pending += node.children if into(node) else ()
 
 
+def _by_element(node: Node) -> bool:
+    return node.varies == ELEMENT
+
+
 @cache
 def trace(formula: Formula, dtype: str, operands: tuple[int | None, ...], *, merging: bool = False) -> Graph:
     """`operands` says what each varies with, or that it is None. `merging` saves a softmax one pass."""
@@ -112,9 +116,10 @@ def trace(formula: Formula, dtype: str, operands: tuple[int | None, ...], *, mer
     reductions = [node for node in nodes if node.name in REDUCTIONS]
     depth = max((node.depth for node in reductions), default=0)
     passes = tuple(tuple(node for node in reductions if node.depth == i + 1) for i in range(depth))
-    written = set(walk(results[:1], lambda node: node.varies == ELEMENT))
+    written = set(walk(results[:1], _by_element))
     terms = [node.args[0] for node in reductions if node.depth == depth and results[0].varies == ELEMENT]
-    kept = next((term for term in terms if term in written and _cost(term) > _COSTS["decay"]), None)
+    costly = (term for term in terms if _cost(walk([term], _by_element)) > _COSTS["decay"])
+    kept = next((term for term in costly if term in written), None)
     needed = [*results, *(child for node in nodes if node.varies == ELEMENT for child in node.children)]
     statistics = tuple(node for node in dict.fromkeys([*reductions, *needed]) if node.varies == ROW)
     return Graph(
@@ -122,15 +127,15 @@ def trace(formula: Formula, dtype: str, operands: tuple[int | None, ...], *, mer
         passes,
         statistics,
         kept,
-        sum(_COSTS.get(node.name, 1) for node in nodes if node.varies == ELEMENT),
+        _cost(filter(_by_element, nodes)),
     )
 
 
 _COSTS = {"decay": 12, "decay_m1": 14, "exp": 18, "tanh": 22, "truediv": 4}
 
 
-def _cost(term: Node) -> int:
-    return sum(_COSTS.get(node.name, 1) for node in walk([term], lambda node: node.varies == ELEMENT))
+def _cost(nodes: Iterable[Node]) -> int:
+    return sum(_COSTS.get(node.name, 1) for node in nodes)
 
 
 def evaluate(node: Any, maths: Any, known: Callable[[Node], Any], memo: dict[Node, Any]) -> Any:

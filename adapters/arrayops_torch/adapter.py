@@ -38,7 +38,7 @@ class TorchAdapter(Adapter[None]):
         return None if x.is_meta else x
 
     def devices(self) -> Sequence[str]:
-        return ["any, with no kernels"]
+        return ["any device, with PyTorch's own ops"]
 
     def constant(self, values: Any, xp: Any, like: Array) -> Array:
         return self.put(np.array(values), xp, like.device)

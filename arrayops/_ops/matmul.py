@@ -17,6 +17,7 @@ from arrayops._arrays import (
     Namespace,
     Shape,
     accumulator,
+    broadcasts_to,
     check_indices,
     dtype_name,
     float_name,
@@ -73,8 +74,14 @@ def matmul(
     try:
         return _dispatch.run(_plan, options, x1, x2, scale, bias, index)
     except IndexError:
-        check_indices(index, (x1 if _weight_is_first(x1, x2) else x2).shape[0])
+        if index is not None:
+            check_indices(index, (x1 if _weight_is_first(x1, x2) else x2).shape[0])
         raise
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
 
 
 def _weight_is_first(x1: Array, x2: Array) -> bool:
@@ -84,8 +91,7 @@ def _weight_is_first(x1: Array, x2: Array) -> bool:
 def _plan(
     precision: str, dtype: DType, activation: Any, x1: Array, x2: Array, scale: Any, bias: Any, index: Any
 ) -> Call:
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    check_precision(precision)
     namespace_for(x2)
     xp = namespace_for(x1, x2, scale, bias, index)
     weight_first = _weight_is_first(x1, x2)
@@ -227,8 +233,7 @@ def _check_epilogue(product: Product, xp: Namespace, scale: Any, bias: Any) -> N
     if shape := tuple(getattr(scale, "shape", ())):
         raise ValueError(f"scale must be a number or a 0-d array, not of shape {shape}")
     shape = tuple(getattr(bias, "shape", ()))
-    pairs = zip(reversed(shape), reversed(product.shape), strict=False)
-    if len(shape) > len(product.shape) or any(n not in (1, full) for n, full in pairs):
+    if not broadcasts_to(shape, product.shape):
         raise ValueError(f"bias of shape {shape} does not broadcast to the result's shape {product.shape}")
 
 

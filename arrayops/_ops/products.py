@@ -17,6 +17,7 @@ from arrayops._arrays import (
     is_number,
     known,
     namespace_of,
+    runs_of,
 )
 from arrayops._dispatch import Call
 from arrayops._formulas import Activation
@@ -95,8 +96,7 @@ def _in_short_sums(a: Array, b: Array) -> Array:
     step = _SHORT_SUM if thin and a.dtype == namespace_of(a).float32 else k
     if k <= step:
         return a @ b
-    parts = [slice(start, min(start + step, k)) for start in range(0, k, step)]
-    return sum(a[..., part] @ b[along(inner, part)] for part in parts)
+    return sum(a[..., part] @ b[along(inner, part)] for part in runs_of(k, step))
 
 
 def _select(stack: Array, index: Any) -> Array:

@@ -18,7 +18,7 @@ from arrayops._libraries import adapter_for, adapters_in_use
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import lookup, multiply
 from arrayops._ops.indexing import take
-from arrayops._ops.matmul import PRECISIONS, matmul
+from arrayops._ops.matmul import PRECISIONS, check_precision, matmul
 from arrayops._ops.rows import exp_sum
 from arrayops._plans.choosing import PORTABLE
 from arrayops._plans.sketching import OPS, known_op, outline, sketch
@@ -50,8 +50,8 @@ def kernels(
         precision: Only those that round no more than this allows.
         xp: Only this library's, on its default device. Otherwise those of each library that is imported.
     """
-    if precision not in (None, *PRECISIONS):
-        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    if precision is not None:
+        check_precision(precision)
     ops = (known_op(op),) if op is not None else OPS if format is None else (matmul, dequantize, take)
     chosen, name = None if format is None else _format(format), None if dtype is None else name_of(dtype)
     adapters = adapters_in_use() if xp is None else [adapter_for(xp)]

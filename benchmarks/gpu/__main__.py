@@ -47,5 +47,4 @@ say(f"CuPy {cupy.__version__}, {others}. A ratio above 1 means that arrayops is 
 report = Report()
 for suite in options.suites or SUITES:
     import_module(f"benchmarks.gpu.{suite}").run(options, report)
-say(f"In all: {report.met} targets met, {report.missed} missed, {report.wrong} wrong outputs.")
-sys.exit(int(report.wrong > 0))
+sys.exit(report.tally())

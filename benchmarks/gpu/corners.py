@@ -19,6 +19,7 @@ from benchmarks.report import Report, Table, say
 from benchmarks.timing import Result
 from benchmarks.weights import random_weight
 
+_XLA_ULPS = 6  # Of its own tanh and erf, which it runs for us as well.
 _JITTED_COPIES = 8  # Each is an argument, which costs JAX time on the host.
 
 
@@ -44,9 +45,7 @@ Field = tuple[list[object], _Entry, _Entry, checks.Expected]  # The labels, ours
 
 def run(options: Namespace, report: Report) -> None:
     say("## Slow corners")
-    say(
-        f"{options.cases} cases from `--seed {options.seed}`. A quantized weight races the same values, dense."
-    )
+    say(f"{options.cases} cases from `--seed {options.seed}`. A quantized weight races its dense values.")
     table, interfaces = Table(report, LABELS), ("CuPy", "CuPy", "CuPy", "jax.jit" if options.jax else "CuPy")
     numbers = options.only or range(options.cases)
     for number, draw in draws(options.seed, numbers, ("float32", "float16"), interfaces):
@@ -88,6 +87,8 @@ def _op(draw: Draw) -> Field:
         from benchmarks.peers.jax_formulas import formulas
 
         peers = formulas(case.axis)
+        if case.op in ("tanh", "erf") and draw.dtype == "float32":
+            case = case._replace(expected=case.expected._replace(bound=checks.ulps(_XLA_ULPS)))
     ours = _Entry(case.ours, case.operands, lambda *xs: draw.operands_laid_out(xs, case))
     return labels, ours, ours._replace(call=peers[case.op]), case.expected
 

@@ -26,8 +26,8 @@ Field = tuple[list[object], list[Contestant]]  # The labels, and ours followed b
 def run(options: Options, report: Report) -> None:
     say("## Slow corners")
     say(
-        f"{options.cases} cases from `--seed {options.seed}`. Peers get the same order in memory, and through "
-        "JAX the peer is JAX's own ops, eager or jitted like ours. Each contestant reuses one weight."
+        f"{options.cases} cases from `--seed {options.seed}`. Peers get the same order in memory, and "
+        "through JAX the peer is JAX's own ops, eager or jitted like ours. Each contestant reuses one weight."
     )
     peers, racers = dense.peers_of(options), {p for p in ("torch", "llama_cpp", "jax") if racing(options, p)}
     if "jax" in racers:

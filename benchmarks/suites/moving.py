@@ -8,7 +8,6 @@ import numpy as np
 
 import arrayops as ao
 from benchmarks.checks import Expected, product, relative
-from benchmarks.formats import NAMES
 from benchmarks.options import Options, Shape
 from benchmarks.report import Report, Table, dimensions, say
 from benchmarks.timing import Contestant, race
@@ -26,7 +25,7 @@ _SAME = 0.9  # What two equal costs may be apart in a race.
 def run(options: Options, report: Report) -> None:
     say("## Moving quantized data")
     table = Table(report, ["format", "shape", "case"])
-    for format in (name for name in options.formats or _FORMATS if name in NAMES):
+    for format in options.formats or _FORMATS:
         for shape in options.shapes or [_SHAPE]:
             _moves(format, shape, options, table)
     table.close()

@@ -35,7 +35,9 @@ def test_rows_whole_and_split_among_threads(rng, launched, threads, monkeypatch,
     assert set(launched) == {"Fused"}
 
 
-@pytest.mark.parametrize(("op", "length"), [("sum", 1), ("max", 3), ("softmax", 2), ("layer_norm", 5)])
+@pytest.mark.parametrize(
+    ("op", "length"), [("sum", 1), ("max", 3), ("softmax", 2), ("layer_norm", 5), ("mean", 14)]
+)
 def test_many_short_rows(rng, launched, threads, op, length):
     threads(3)
     x = normal(np, rng, (3, 7001, length), "float16" if op == "max" else "float32")
@@ -43,6 +45,21 @@ def test_many_short_rows(rng, launched, threads, op, length):
     options = {} if op == "layer_norm" else {"axis": -1}
     assert_dense(getattr(ao, op)(x, **options), expected(op, host(x), **options), x.dtype.name)
     assert launched == ["Fused"]
+
+
+@pytest.mark.parametrize("shape", [(70, 25, 3), (1, 30_001, 4)])
+def test_a_few_rows_side_by_side(rng, launched, threads, shape):
+    threads(3)
+    x = normal(np, rng, shape)
+    assert_dense(ao.softmax(x, axis=1), expected("softmax", host(x), axis=1))
+    assert launched == ["Fused"]
+
+
+def test_a_long_sum_is_cut_among_threads(rng, launched, threads):
+    threads(7)
+    x, w = normal(np, rng, (20, 9001)), normal(np, rng, (9001, 50))
+    assert_product(ao.matmul(x, w, scale=0.5), host(x), host(w), scale=0.5)
+    assert launched == ["Matmul"]
 
 
 def test_many_short_runs(rng, launched, threads):

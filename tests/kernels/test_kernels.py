@@ -172,6 +172,30 @@ def test_routes_over_several_passes(rng, launched, threads, monkeypatch, tokens,
 
 
 @precisions
+def test_small_experts_are_shared_out_whole(rng, launched, threads, precision):
+    threads(20)
+    (q, values), x = weight(np, rng, (40, 70, 2048)), normal(np, rng, (6, 1, 1, 2048))
+    routes = rng.integers(-40, 40, (6, 5))
+    got = ao.matmul(x, q.mT, index=routes, precision=precision)
+    assert launched[-1] == "Matmul"
+    assert_product(got, host(x), values[routes].mT, precision=precision)
+    with pytest.raises(IndexError):
+        ao.matmul(x, q.mT, index=routes + 40, precision=precision)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "int8"), ("float16", "full")])
+def test_transposed_activations(rng, launched, threads, monkeypatch, dtype, precision):
+    monkeypatch.setattr(matmul, "_PREPARED", 20_000)
+    threads(3)
+    q, values = ragged(rng, "q4_0", 70, 777)
+    for rows in (9, 83):
+        x = normal(np, rng, (777, rows), dtype).mT
+        got = ao.matmul(x, q.mT, precision=precision)
+        assert launched[-1] == "Matmul"
+        assert_product(got, host(x), values.mT, dtype=dtype, precision=precision)
+
+
+@precisions
 def test_a_nan_spoils_only_its_row(rng, launched, precision):
     (q, _), x = ragged(rng, "q4_0"), normal(np, rng, (5, 777))
     x[1, 0], x[2, 776], x[3, 400] = np.nan, np.inf, -np.inf

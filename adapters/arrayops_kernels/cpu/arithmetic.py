@@ -15,9 +15,9 @@ from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import F32, I8, I16, I32, Type, Value, fma
 
 GAIN = (1 << 14) - 1  # It spreads real levels, which are under 2, over 16 bits.
-_TABLE_ERROR = (
-    0.006  # What rounding may change any entry by. With that of the activations, it stays under 1%.
-)
+SHORT_SUM = 256  # Terms that float32 adds one by one well within the error bound, even if all are equal.
+# What rounding may change any entry by. With that of the activations, it stays under 1%.
+_TABLE_ERROR = 0.006
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ _SLAB = 192 << 10  # Bytes of activations, which stay in the second-level cache 
 _TOTALS = 128 << 10  # Bytes of a task's totals, which share that cache.
 _WIDE_STRIP = 4096  # Totals of a dense strip: with their short sums they fill the first level.
 _DEPTH = 8  # Columns of a dense weight that are read side by side: as many as one set of a cache holds.
-_LONG_RUN = (
-    1024  # Bytes of a column from which a row or two are faster if they read memory strictly in order.
-)
-_MOST_PARTS = 8  # Of a sum that threads share. One thread adds them up.
+_LONG_RUN = 1024  # Bytes of a column from which a row or two are faster if they read memory in order.
+_MOST_PARTS = 8  # Of a sum that threads share while there are channels to share as well.
+_LEAST_SLABS = 4  # That pay for a part's own totals.
+_LEAST_TILES, _AMPLE_TILES = 4, 8  # Of rows in a block, that pay for decoding a panel: barely, and well.
 OWN_ROWS = 48  # Rows for which a thread can afford to decode the whole weight by itself.
 # The most rows, in float32 and in int8, that wait for memory. It is fastest with one tile read at a time.
 _MEMORY_BOUND = (2, 4)
@@ -39,7 +39,8 @@ class Tiling(NamedTuple):
         height, width: The rows and channels of a tile.
         slab_chunks: The chunks of one pass over a strip.
         panel_size: The bytes that the tile or the decoding needs.
-        parts: The tasks that share the columns of one block.
+        parts: The fewest tasks that share the columns of one block.
+        divisible: Whether more may. The result then depends on the number of threads.
     """
 
     arithmetic: Arithmetic
@@ -50,13 +51,15 @@ class Tiling(NamedTuple):
     decode: tuple[Any, ...] | None = None
     panel_size: int = 0
     parts: int = 1
+    divisible: bool = False
 
 
 class Blocks(NamedTuple):
-    """One task's part of the result."""
+    """A task's share of the result, and the tasks that share its columns."""
 
     rows: int
     strips: int
+    parts: int
 
 
 def _registers(n: int = 0) -> tuple[int, int]:
@@ -131,7 +134,7 @@ def tile_dense(
             return _along(dtype, rows, height, n, chunks, tasks)
         return _across(dtype, rows, height, n, chunks, threads)
     shape, tiling = _panel(arithmetic, chunks, n=n)
-    return tiling._replace(decode=(copy_panel, dtype, shape, by_channel))
+    return tiling._replace(decode=(copy_panel, dtype, shape, by_channel), divisible=not arithmetic.whole)
 
 
 def _along(dtype: str, rows: int, height: int, n: int, chunks: int, tasks: int) -> Tiling:
@@ -159,20 +162,27 @@ def shares(rows: int, n: int, k: int, bits: int, int8: bool) -> int:
     return n * k * ((1 if int8 else 2) * rows + bits // 2) // _SHARE
 
 
-def cut(tiling: Tiling, rows: int, n: int, threads: int, tasks: int) -> Blocks:
+def cut(tiling: Tiling, rows: int, n: int, chunks: int, threads: int, tasks: int) -> Blocks:
     """Into about `tasks` blocks if they are not too thin, and into more if caches need that.
 
-    Given enough rows, each thread gets its own, which the ops before and after will give it as well.
+    Given enough rows, each thread gets its own, which the ops before and after will give it as well. If some
+    threads would get nothing, long sums are cut, and then the rows after all.
     """
     height, strips, strip_size = tiling.height, ceil_div(n, tiling.width), 4 * tiling.width
     most = min(_SLAB // (tiling.slab_chunks * tiling.arithmetic.record), _TOTALS // strip_size)
     owners = threads if rows >= OWN_ROWS * threads else 1
-    block_rows = height * _evenly(ceil_div(rows, height * owners), max(most // height, 4))
-    while strips * ceil_div(rows, block_rows) < tasks and block_rows > 8 * height:
+    block_rows = height * _evenly(ceil_div(rows, height * owners), max(most // height, _LEAST_TILES))
+    while strips * ceil_div(rows, block_rows) < tasks and block_rows > _AMPLE_TILES * height:
+        block_rows = height * ceil_div(block_rows, 2 * height)
+    parts = tiling.parts
+    if tiling.divisible:
+        wanted = ceil_div(threads, strips * ceil_div(rows, block_rows))
+        parts = max(parts, min(wanted, chunks // (_LEAST_SLABS * tiling.slab_chunks)))
+    while parts * strips * ceil_div(rows, block_rows) < threads and block_rows > height:
         block_rows = height * ceil_div(block_rows, 2 * height)
     column_blocks = ceil_div(tasks, ceil_div(rows, block_rows))
     most = min(strips // column_blocks, _TOTALS // (strip_size * block_rows))
-    return Blocks(block_rows, _evenly(strips, most))
+    return Blocks(block_rows, _evenly(strips, most), parts)
 
 
 def threads_and_tasks(shares: int) -> tuple[int, int]:

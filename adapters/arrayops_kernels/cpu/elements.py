@@ -15,6 +15,7 @@ from arrayops_kernels.cpu.staging import (
     Variable,
     Word,
     branches,
+    first_lanes,
     load,
     load_first,
     loop,
@@ -25,6 +26,7 @@ from arrayops_kernels.cpu.staging import (
     store_first,
     store_past_cache,
     vector,
+    when,
 )
 
 
@@ -81,11 +83,10 @@ class Run:
                 elif full:
                     bits.value = vector([load(type, address, i * self.stride) for i in range(lanes)])
                 else:
-                    gathered = stack(type.size * lanes)
-                    store(bits.value, gathered)
-                    for i in loop(0, left):
-                        store(load(type, address, i * self.stride), gathered, i * type.size)
-                    bits.value = load(type * lanes, gathered)
+                    with when(left > 0):  # A vector that was put together in memory would be slow to load.
+                        places = [minimum(left - 1, i) * self.stride for i in range(lanes)]
+                        found = vector([load(type, address, place) for place in places])
+                        bits.value = select(first_lanes(left, lanes), found, 0)
         return widen(bits.value, self.dtype, real)
 
     def store(self, first: Word, x: Value, *, whole: bool = False) -> None:
@@ -99,7 +100,7 @@ class Run:
                 continue
             spilled = stack(bits.type.size)
             store(bits, spilled)
-            for i in loop(0, minimum(left, lanes)):
+            for i in range(lanes) if whole else loop(0, minimum(left, lanes)):
                 store(load(type, spilled, i * type.size), address, i * self.stride)
 
     def stream(self, first: Word, x: Value) -> None:

@@ -14,9 +14,8 @@ from arrayops_kernels.cpu.scales import Storable, reciprocal
 from arrayops_kernels.cpu.staging import F32, Value, Variable, fma, load, loop, maximum, minimum
 
 _UNROLL = 4  # Columns in a step of a loop, which hide its overhead.
-_REACH = (
-    4.0  # Times its size by which a refit may move a scale. More is an accident of few important columns.
-)
+# Times its size by which a refit may move a scale. More is an accident of few important columns.
+_REACH = 4.0
 
 
 class Line(NamedTuple):

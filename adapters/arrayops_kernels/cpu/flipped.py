@@ -2,8 +2,8 @@
 
 from arrayops.extend import CHUNK, TILE_ROWS, Scheme
 from arrayops_kernels.cpu.arithmetic import VALUES
-from arrayops_kernels.cpu.floats import turned
 from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.shuffles import turned
 from arrayops_kernels.cpu.staging import (
     F32,
     Value,

@@ -1,15 +1,16 @@
 """Weights that are plain numbers: packed in tiles, or lying wherever a dense array has them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
-from operator import add, or_
+from operator import or_
 
 from arrayops.extend import CHUNK, TILE_ROWS, itemsize
-from arrayops_kernels.cpu.arithmetic import VALUES
+from arrayops_kernels.cpu.arithmetic import SHORT_SUM, VALUES
 from arrayops_kernels.cpu.elements import Run, stored, widen
 from arrayops_kernels.cpu.isa import target
+from arrayops_kernels.cpu.shuffles import sum_each, turned
 from arrayops_kernels.cpu.staging import (
     CACHE_LINE,
     F32,
@@ -21,7 +22,6 @@ from arrayops_kernels.cpu.staging import (
     branches,
     ceil_div,
     fma,
-    fold,
     load,
     loop,
     maximum,
@@ -35,7 +35,6 @@ from arrayops_kernels.cpu.staging import (
 from arrayops_kernels.cpu.weights import Chunk, PanelShape, Strip
 
 ABREAST = 4  # Channels, or vectors of them, that are read side by side.
-_SHORT_SUM = 256  # Products that are added one by one, before they join the total.
 _AHEAD = 2048  # Bytes, for each of the channels that are read side by side.
 
 
@@ -139,38 +138,6 @@ def _interleave(parts: Sequence[Value]) -> Value:
     return reduce(or_, (part.view(Type("u", bits)).astype(U32) << bits * i for i, part in enumerate(parts)))
 
 
-def _join(parts: Sequence[Value]) -> Value:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _join(parts[: len(parts) // 2]), _join(parts[len(parts) // 2 :])
-    return low.shuffle(range(2 * low.type.lanes), high)
-
-
-def _mix(a: Value, b: Value, pattern: str) -> Value:
-    """In each group of four lanes, those that `pattern` names: "a0 b0 a1 b1"."""
-    n = a.type.lanes
-    return a.shuffle(
-        [g + int(name[1]) + n * (name[0] == "b") for g in range(0, n, 4) for name in pattern.split()], b
-    )
-
-
-def turned(quads: Sequence[Value], words: Callable[[Value], Value] = lambda x: x) -> list[Value]:
-    """From four words for each lane to a vector for each word. `words` makes them from what was loaded."""
-    rows = [words(_join(quads[i::4])) for i in range(4)]
-    halves = ("a0 b0 a1 b1", "a2 b2 a3 b3")
-    pairs = [(_mix(rows[0], rows[1], half), _mix(rows[2], rows[3], half)) for half in halves]
-    return [_mix(a, b, half) for a, b in pairs for half in ("a0 a1 b0 b1", "a2 a3 b2 b3")]
-
-
-def _sum_each(four: Sequence[Value]) -> Value:
-    """The sums of four vectors, as one of four lanes."""
-
-    def pairs(a: Value, b: Value) -> Value:
-        return _mix(a, b, "a0 a2 b0 b2") + _mix(a, b, "a1 a3 b1 b3")
-
-    return fold(add, pairs(pairs(four[0], four[1]), pairs(four[2], four[3])), 4)
-
-
 def along_channels(
     dtype: str, rows: int, strip_address: Value, x: Value, pitch: Value, totals: Value
 ) -> None:
@@ -182,8 +149,8 @@ def along_channels(
         channels = [first + c * apart for c in range(ABREAST)]
         sources = [strip.codes + minimum(channel, strip.channels - 1) * to_channel for channel in channels]
         runs = [Run(dtype, source, size, strip.columns) for source in sources]
-        for left in loop(0, strip.columns, _SHORT_SUM * lanes):
-            right = minimum(left + _SHORT_SUM * lanes, strip.columns)
+        for left in loop(0, strip.columns, SHORT_SUM * lanes):
+            right = minimum(left + SHORT_SUM * lanes, strip.columns)
             sums = {cell: Variable((F32 * lanes)(0)) for cell in cells}
             for start, stop, step in ((left, right & -CHUNK, CHUNK), (right & -CHUNK, right, lanes)):
                 for column in loop(start, stop, step):
@@ -199,7 +166,7 @@ def along_channels(
                             for row in range(rows):
                                 sums[row, c].value = isa.hold(fma(w, xs[row], sums[row, c].value))
             for row in range(rows):
-                total = _sum_each([sums[row, c].value for c in range(ABREAST)])
+                total = sum_each([sums[row, c].value for c in range(ABREAST)])
                 for c, channel in enumerate(channels):
                     place = 4 * (row * strip.width + channel)
                     store(load(F32, totals, place) + total[c], totals, place)
@@ -217,10 +184,10 @@ def across_channels(
     lanes, to_column, channels = isa.lanes, _strides(strip)[1], minimum(strip.channels, strip.width)
     wide, vector, columns = ABREAST * lanes, F32 * lanes, _columns(strip)
     ahead = maximum(ceil_div(I64(ABREAST * _AHEAD), channels * size), depth) * to_column
-    for left in loop(0, columns, _SHORT_SUM):
+    for left in loop(0, columns, SHORT_SUM):
         for place in loop(0, rows * strip.width, lanes):
             store(vector(0), strip.panel, 4 * place)
-        for top in loop(left, minimum(left + _SHORT_SUM, columns), depth):
+        for top in loop(left, minimum(left + SHORT_SUM, columns), depth):
             record = x + top // CHUNK * pitch + top % CHUNK * 4
             for start, stop, count in ((0, channels & -wide, ABREAST), (channels & -wide, channels, 1)):
                 for first in loop(start, stop, count * lanes):

@@ -1,15 +1,16 @@
 """Programs for formulas: which axis the lanes take, and how the elements are cut into pieces."""
 
 from dataclasses import replace
-from math import prod
+from math import isqrt, prod
 
 from arrayops.extend import Fused, Kernel, View, itemsize
-from arrayops_kernels.axes import merged_axes, take_lane_axis
+from arrayops_kernels.axes import MANY, SHORT_ROW, merged_axes, take_lane_axis
 from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.fused_frame import Form, Operand, Plan, task
 from arrayops_kernels.cpu.fused_short import short_task
 from arrayops_kernels.cpu.grid import grid_program, threads_for
+from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
 from arrayops_kernels.cpu.staging import CACHE_LINE, ceil_div
 from arrayops_kernels.tracing import ELEMENT, Graph
@@ -18,10 +19,10 @@ _EDGE = 128  # Columns in the widest unrolled step. Pieces start on multiples of
 _MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float64 totals fill half of L1.
 _LEAST_COLUMNS = 256  # Shorter runs of a line end before the CPU has begun to fetch ahead.
 _MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
-_SHORT_ROW = 12  # Elements, whose vectors fit the registers.
-_MANY = 1 << 11  # Short rows, or elements in short runs, that are worth code of their own.
+_EXACT_ROW, _ROW_STEP = 12, 4  # Short rows have code for each length up to here, and then for each step.
 _UNCACHED = 32 << 20  # Bytes of a result that would leave the last-level cache before anything reads it.
-_ROW_COST = 400  # What starting and finishing a line costs, counted as `Graph.cost` is.
+_GATHER_COST = 8  # Of an element that is not next to the last, counted as `Graph.cost` is.
+_ROW_COST = 400  # What starting and finishing a line costs, in the same units.
 _PASS_COST = 900  # The wait for a row's statistic, in the same units.
 _MEETING = 3  # What an exchange of partial results costs, as a multiple of starting a thread.
 
@@ -42,20 +43,20 @@ def _build(problem: Fused) -> Program:
     arrays = tuple(_operand(view, stride) for view, stride in zip(views, lane.strides, strict=True))
     form = Form(problem.formula, problem.accumulator, problem.dtype, arrays, len(problem.results), across)
     graph, columns = form.graph, lane.extent
-    lined = not graph.passes and bool(kept) and columns < _LEAST_COLUMNS and prod(shape) >= _MANY
+    lined = not graph.passes and bool(kept) and columns < _LEAST_COLUMNS and prod(shape) >= MANY
     if lined:  # A piece is then many short runs.
         reduced = [kept.pop()]
     outer, lines = (prod(a.extent for a in axes) for axes in (kept, reduced))
-    short = bool(graph.passes) and not across and lines <= _SHORT_ROW and outer * columns >= _MANY
+    short = bool(graph.passes) and not across and lines <= SHORT_ROW and outer * columns >= MANY
     cost = (
         graph.cost
         + sum(itemsize(x.dtype) for x in arrays if x and x.step != 0) * (1 + len(graph.passes)) // 4
     )
-    cost += 8 * sum(x is not None and x.step is None for x in arrays)
+    cost += _GATHER_COST * sum(x is not None and x.step is None for x in arrays)
     work = outer * lines * (columns * cost + _ROW_COST + across * len(graph.passes) * _PASS_COST)
     threads, brief = threads_for(work)
     if graph.passes and outer < threads:  # The threads may have to meet after each pass.
-        threads = threads_for(work // (_MEETING * len(graph.passes)))[0]
+        threads = max(outer, threads_for(work // (_MEETING * len(graph.passes)))[0])
     block_lines, block_columns = _blocks(graph, across, short, outer, lines, columns, threads)
     line_blocks, column_blocks = ceil_div(lines, block_lines), ceil_div(columns, block_columns)
     split = lined or line_blocks > 1 or (across and column_blocks > 1)
@@ -66,6 +67,7 @@ def _build(problem: Fused) -> Program:
         axes_table(tables, kept),
         axes_table(tables, reduced),
         tables.add(lane.strides),
+        tables.add(reduced[-1].strides if reduced else [0] * len(views)),
         tables.add(kept[-1].strides if kept else [0] * len(views)),
         lines,
         columns,
@@ -78,11 +80,15 @@ def _build(problem: Fused) -> Program:
     )
     size = itemsize(problem.results[0].dtype)
     streamed = not graph.passes and lane.strides[-1] == size and prod(shape) * size >= _UNCACHED
-    code = (
-        compiled(short_task, form, lines)
-        if short
-        else compiled(task, replace(form, split=split, streamed=streamed))
-    )
+    if short:
+        code = compiled(
+            short_task, form, *((lines, False) if lines <= _EXACT_ROW else (lines + -lines % _ROW_STEP, True))
+        )
+    else:
+        narrow = graph.kept is not None and columns < target().lanes and lines > 1
+        code = compiled(
+            task, replace(form, nested=len(reduced) > 1, narrow=narrow, split=split, streamed=streamed)
+        )
     return grid_program(
         tables, code, plan, count, threads, brief, scratch.size, len(graph.passes) + 1 if split else 1
     )
@@ -107,7 +113,9 @@ def _blocks(
     parts = max(ceil_div(columns, _MOST_COLUMNS), min(threads, wanted, columns // least))
     if wanted > 1 and parts >= threads:
         return lines, cut(parts + -parts % threads)
-    return ceil_div(lines, ceil_div(wanted, parts)), cut(parts)
+    # Each piece reads the partial results of all that are above and below it.
+    stacked = min(ceil_div(wanted, parts), isqrt(lines))
+    return ceil_div(lines, stacked), cut(max(parts, min(ceil_div(wanted, stacked), columns // _EDGE)))
 
 
 KERNEL = Kernel("cpu-fused", Fused, lambda _: None, _build)

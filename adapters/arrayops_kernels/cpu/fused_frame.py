@@ -11,7 +11,7 @@ into several pieces: a pass is then a parallel stage, and the pieces exchange pa
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -60,7 +60,11 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    """All that the code depends on. `arrays` are the operands and then the results."""
+    """All that the code depends on. `arrays` are the operands and then the results.
+
+    Lines are `nested` if they run over several axes. `narrow` ones are shorter than a vector: a load of one
+    would wait for the store of the last, so it is quicker to compute a term again than to keep it.
+    """
 
     formula: Formula
     accumulator: str
@@ -68,13 +72,16 @@ class Form:
     arrays: tuple[Operand | None, ...]
     results: int
     across: bool
+    nested: bool = False
+    narrow: bool = False
     split: bool = False
     streamed: bool = False
 
     @property
     def graph(self) -> Graph:
         kinds = tuple(x and (UNIFORM if x.number else ELEMENT) for x in self.arrays[: -self.results])
-        return trace(self.formula, self.dtype, kinds)
+        graph = trace(self.formula, self.dtype, kinds)
+        return replace(graph, kept=None) if self.narrow else graph
 
     def strides(self, plan: "Plan") -> list[Word]:
         """Each array's bytes to the next column."""
@@ -88,7 +95,7 @@ class Plan(NamedTuple):
     """Items run over (outer axes, column blocks, line blocks).
 
     Attributes:
-        strides, row_strides: Tables with each array's bytes to the next column, and to the next row.
+        strides, line_strides, row_strides: Tables with each array's bytes to the next column, line and row.
         pitch: The bytes of a slot, which holds a statistic or a partial result for each column of a piece.
         partials: Where the scratch has a slot for each reduction of each item, if rows are split.
     """
@@ -96,6 +103,7 @@ class Plan(NamedTuple):
     outer: Word
     inner: Word
     strides: Word
+    line_strides: Word
     row_strides: Word
     lines: Word
     columns: Word
@@ -153,6 +161,7 @@ class _Piece(ABC):
         self.bases = [
             word(grid.buffers, i) + offset + left * self.strides[i] for i, offset in enumerate(offsets)
         ]
+        self.line_strides = [word(plan.line_strides, i) for i in range(len(form.arrays))]
         self.ready: set[Node] = set()
 
     @abstractmethod
@@ -205,11 +214,10 @@ class _Piece(ABC):
 
     def runs(self, line: Value) -> list[Run]:
         """Each array's elements on one line."""
-        offsets = (
-            locate(self.plan.inner, line, len(self.bases))
-            if self.graph.passes or self.form.split
-            else [0] * len(self.bases)
-        )
+        if self.form.nested:
+            offsets = locate(self.plan.inner, line, len(self.bases))
+        else:
+            offsets = [line * stride for stride in self.line_strides]
         parts = zip(self.form.arrays, self.bases, offsets, self.strides, strict=True)
         return [
             Run(x.dtype if x else "", base + offset, stride, self.columns)

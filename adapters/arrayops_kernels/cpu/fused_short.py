@@ -9,15 +9,19 @@ from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.maths import VectorMaths
 from arrayops_kernels.cpu.program import word
 from arrayops_kernels.cpu.reducers import REDUCERS
-from arrayops_kernels.cpu.staging import I64, Value, loop, minimum
+from arrayops_kernels.cpu.staging import I64, Value, loop, minimum, select
 from arrayops_kernels.tracing import ELEMENT, Node, evaluate
 
 
-def short_task(form: Form, lines: int, job: Value, index: Value, workspace: Value) -> None:
-    """A lane is a row, and each of its elements lies on one of the `lines`. An item is a block of columns."""
+def short_task(form: Form, lines: int, ragged: bool, job: Value, index: Value, workspace: Value) -> None:
+    """A lane is a row, and each of its elements lies on one of the `lines`. An item is a block of columns.
+
+    If they are `ragged`, the plan may have fewer lines. The last then stands in for the others.
+    """
     grid, count = Grid(job, Plan), len(form.arrays)
     plan, numbers, lanes = grid.plan, numbers_of(form, grid), 4 * target().lanes // itemsize(form.accumulator)
-    strides, offsets = form.strides(plan), [locate(plan.inner, I64(line), count) for line in range(lines)]
+    strides, length = form.strides(plan), plan.lines if ragged else I64(lines)
+    offsets = [locate(plan.inner, minimum(length - 1, line), count) for line in range(lines)]
     for item in items(grid, index):
         left, outer = (
             item % plan.column_blocks * plan.block_columns,
@@ -34,11 +38,17 @@ def short_task(form: Form, lines: int, job: Value, index: Value, workspace: Valu
         ]
         for start, stop, whole in ((0, columns & -lanes, True), (columns & -lanes, columns, False)):
             for column in loop(start, stop, lanes):
-                _rows(form, runs, numbers, column, lanes, whole)
+                _rows(form, runs, length, numbers, column, lanes, whole)
 
 
 def _rows(
-    form: Form, runs: list[list[Run]], numbers: dict[int, Value], column: Value, lanes: int, whole: bool
+    form: Form,
+    runs: list[list[Run]],
+    length: Value,
+    numbers: dict[int, Value],
+    column: Value,
+    lanes: int,
+    whole: bool,
 ) -> None:
     maths, real = VectorMaths(form.dtype), stored(form.accumulator)
     statistics: dict[Node, Value] = {}
@@ -58,8 +68,9 @@ def _rows(
 
     for node in (node for reductions in form.graph.passes for node in reductions):
         reducer, terms = REDUCERS[node.name], [value(node.args[0], line) for line in range(len(runs))]
+        terms = [select(length > line, term, reducer.identity) for line, term in enumerate(terms)]
         total = reducer.combine((real * lanes)(reducer.identity), *terms)
-        statistics[node] = total / len(runs) if node.name == "mean" else total
+        statistics[node] = total / length.astype(real) if node.name == "mean" else total
     for i, node in enumerate(form.graph.results, len(form.arrays) - form.results):
         for line in range(len(runs) if node.varies == ELEMENT else 1):
             runs[line][i].store(column, value(node, line), whole=whole)

@@ -9,7 +9,7 @@ from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import I32, Value, maximum, minimum, select
 
 _PERMUTED = 16  # Entries that one permutation looks up.
-_ROUNDER = 1.5 * 2.0**23  # A float32 sum with this has no bits left for a fraction.
+ROUNDER = 1.5 * 2.0**23  # A float32 sum with this has no bits left for a fraction.
 
 
 def clip(x: Value, low: Value | float, high: Value | float) -> Value:
@@ -18,7 +18,7 @@ def clip(x: Value, low: Value | float, high: Value | float) -> Value:
 
 
 def nearest_integer(x: Value, low: float, high: float) -> Value:
-    return clip(x, low, high) + _ROUNDER - _ROUNDER
+    return clip(x, low, high) + ROUNDER - ROUNDER
 
 
 class Levels:

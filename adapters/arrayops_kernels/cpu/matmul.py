@@ -6,7 +6,7 @@ from math import prod
 from arrayops.extend import CHUNK, TILE_ROWS, Kernel, Matmul, View, itemsize, tiled
 from arrayops_kernels.axes import axes_of
 from arrayops_kernels.cpu import matmul_frame as frame
-from arrayops_kernels.cpu.activations import prepare
+from arrayops_kernels.cpu.activations import prepare, turn_rows
 from arrayops_kernels.cpu.arithmetic import VALUES, takes_int8, whole
 from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.blocking import (
@@ -26,14 +26,19 @@ from arrayops_kernels.cpu.grid import grid_program
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.pool import WORKSPACE, team
 from arrayops_kernels.cpu.program import Program, Scratch, Tables
-from arrayops_kernels.cpu.staging import ceil_div
+from arrayops_kernels.cpu.staging import CACHE_LINE, ceil_div
 from arrayops_kernels.tables import refuse_table
 
 _NARROW, _BYTES = ("float16", "bfloat16", "float32"), ("int8", "uint8")
 _WRAPPING = (*_BYTES, "int16", "uint16", "int32", "uint32")  # Results that are the low bits of an int32.
 _LONGEST_ROW = 1 << 20  # Of a dense product.
 _BLAS_FROM = 512  # Rows and columns from which BLAS's packing costs it nothing.
-_PREPARED = 8 << 20  # Bytes of activations that are prepared at a time, which bounds the scratch.
+_PREPARED = 8 << 20  # Bytes of activations that are prepared at a time, unless one tile of rows has more,
+_SHARERS = 16  # for each so many threads.
+_TURNED = 1 << 18  # Bytes of a transposed `x` that a task turns at once, and finds again in its cache.
+_LEAST_TURNED = 8  # Rows that pay for that.
+_PLENTY = 4  # Matrices for each thread, from which their numbers even out.
+_SHORT_STACK = 1024  # Matrices that a task can look through for each route.
 _PREPARE_TASK = 4096  # Activations that take a microsecond or two to prepare.
 _AHEAD = 512  # Bytes for each lane that memory delivers to a core while one request is under way.
 
@@ -99,6 +104,10 @@ def _ahead(tiling: Tiling, span_size: int, spans: int) -> int:
     return ahead if tiles == 1 else min(ahead, spans)
 
 
+def _transposed(x: View) -> bool:
+    return x.strides[-2] == itemsize(x.dtype) != x.strides[-1] and x.shape[-2] >= _LEAST_TURNED
+
+
 def _build(int8: bool, problem: Matmul) -> Program:
     """Threads share each matrix's product, or else take whole matrices if those are small or many.
 
@@ -111,15 +120,17 @@ def _build(int8: bool, problem: Matmul) -> Program:
     together, n, k = rows * ceil_div(routes, stack), out.shape[-1], x.shape[-1]
     each, total = (shares(together, n * count, k, bits, int8) for count in (1, matrices * min(routes, stack)))
     outer, inner = threads_and_tasks(total)[0], threads_and_tasks(each)[0]
-    cuts = [1] if matrices > 1 and (inner < min(outer, matrices) or matrices >= 4 * outer) else []
+    if inner < min(outer, routes) and routes <= stack <= _SHORT_STACK:  # Small, and seldom chosen twice.
+        matrices, routes = matrices * routes, 1
+    cuts = [1] if matrices > 1 and (inner < min(outer, matrices) or matrices >= _PLENTY * outer) else []
     if matrices > 1 and outer > 1 and routes == 1:
-        cuts += [c for c in (outer, 2 * outer, 4 * outer) if rows % c == 0 and rows >= c * OWN_ROWS]
-    task = compiled(frame.matrix_task)
+        cuts += [c for c in (outer, 2 * outer, _PLENTY * outer) if rows % c == 0 and rows >= c * OWN_ROWS]
+    task, turns = compiled(frame.matrix_task), routes == 1 and rows == x.shape[-2] and _transposed(x)
     for c in cuts:
-        plan, scratch = _plan(int8, problem, tables, (axes, routes, rows // c), together // c, 0)
+        plan, scratch = _plan(int8, problem, tables, (axes, routes, rows // c), together // c, 0, turns)
         if scratch <= WORKSPACE:
             return grid_program(tables, task, plan, matrices * c, outer, total == 0, scratch)
-    plan, scratch = _plan(int8, problem, tables, (axes, routes, rows), together, each)
+    plan, scratch = _plan(int8, problem, tables, (axes, routes, rows), together, each, turns)
     return grid_program(tables, task, plan, matrices, 1, total == 0, scratch)
 
 
@@ -130,6 +141,7 @@ def _plan(
     row_axes: tuple[int, int, int],
     together: int,
     shares: int,
+    turns: bool,
 ) -> tuple[frame.Plan, int]:
     """The plan and its scratch, given how many rows are expected to meet one matrix together."""
     x, out, bias, index, scratch = problem.x, problem.out, problem.bias, problem.index, Scratch()
@@ -138,18 +150,28 @@ def _plan(
     streams = problem.layout is not None and not problem.flipped
     span = problem.layout.scheme.span if problem.layout and streams else CHUNK
     tiling = _tiling(problem, int8, together, threads, tasks)
-    blocks, height, arithmetic = cut(tiling, together, n, threads, tasks), tiling.height, tiling.arithmetic
-    chunks = ceil_div(k, span) * span // CHUNK
+    height, arithmetic, chunks = tiling.height, tiling.arithmetic, ceil_div(k, span) * span // CHUNK
     row_size = ceil_div(chunks, tiling.slab_chunks) * tiling.slab_chunks * arithmetic.record
-    held = row_size + (4 * n * tiling.parts if tiling.parts > 1 else 0)
-    pass_rows = height * max(1, min(_PREPARED // (held * height), ceil_div(rows * routes, height)))
+    room = _PREPARED * ceil_div(threads, _SHARERS) // height  # For each row of a tile.
+    blocks = cut(tiling, min(together, height * max(1, room // row_size)), n, chunks, threads, tasks)
+    held = row_size + (4 * n * blocks.parts if blocks.parts > 1 else 0)
+    pass_rows = height * max(1, min(room // held, ceil_div(rows * routes, height)))
+    turned_pitch = 4 * chunks * CHUNK + CACHE_LINE  # Rows do not then meet in one set of the cache.
+    turned = min(CACHE_LINE // itemsize(x.dtype), _TURNED // turned_pitch) & -4
+    turned = turned if turns and not arithmetic.whole else 0
+    prepare_rows = ceil_div(_PREPARE_TASK, k)
+    if pass_rows >= height * threads:  # Whole tiles, whose records are neighbours.
+        prepare_rows += -prepare_rows % height
     if blocks.rows < pass_rows < rows * routes:
         pass_rows -= pass_rows % blocks.rows
     heights = {height, *(rows * count % height for count in range(1, min(routes, height) + 1))}
     codes_strides, scales_strides = (_weight_strides(problem, problem.weight[i]) for i in (0, -1))
     scratch.reserve(4 * tiling.width * blocks.strips * min(blocks.rows, pass_rows))
     most_blocks = ceil_div(pass_rows, blocks.rows) * ceil_div(n, tiling.width * blocks.strips)
-    partials = most_blocks * tiling.parts * scratch.size if tiling.parts > 1 else 0
+    partials = most_blocks * blocks.parts * scratch.size if blocks.parts > 1 else 0
+    panel = scratch.reserve(max(tiling.panel_size, turned * turned_pitch - scratch.size))
+    assert scratch.size <= WORKSPACE
+    source = ("float32", True) if turned else (x.dtype, x.strides[-1] == itemsize(x.dtype))
     plan = frame.Plan(
         team=team(tables, threads),
         axes=axes,
@@ -161,7 +183,8 @@ def _plan(
         gather_task=compiled(frame.gather_task) if partials else 0,
         read_index=compiled(read_index, index.dtype) if index else 0,
         read_scale=compiled(read_real, problem.scale.dtype) if problem.scale else 0,
-        prepare=compiled(prepare, x.dtype, x.strides[-1] == itemsize(x.dtype), arithmetic),
+        turn=compiled(turn_rows, x.dtype) if turned else 0,
+        prepare=compiled(prepare, *source, arithmetic),
         decode=compiled(*tiling.decode) if tiling.decode else 0,
         tiles=tables.add([compiled(*tiling.tile, h) if h and h in heights else 0 for h in range(height + 1)]),
         finish=compiled(frame.finish, out.dtype, bias.dtype if bias else None, problem.activation),
@@ -182,12 +205,13 @@ def _plan(
         ahead_spans=_ahead(tiling, codes_strides[2], ceil_div(k, span))
         if streams and tiling.slab_chunks == chunks
         else 0,
-        parts=tiling.parts,
+        parts=blocks.parts,
         block_rows=blocks.rows,
         block_strips=blocks.strips,
-        prepare_rows=height * ceil_div(_PREPARE_TASK, height * k),
+        prepare_rows=turned or prepare_rows,
+        turned_pitch=turned_pitch,
         pass_rows=pass_rows,
-        panel=scratch.reserve(tiling.panel_size),
+        panel=panel,
         order=scratch.reserve(8 * routes),
         ends=scratch.reserve(8 * (stack + 1)),
         headers=scratch.reserve(8 * len(frame.Header._fields) * pass_rows),

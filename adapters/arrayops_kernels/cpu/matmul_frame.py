@@ -56,6 +56,7 @@ class Plan(NamedTuple):
     gather_task: Word
     read_index: Word
     read_scale: Word
+    turn: Word
     prepare: Word
     decode: Word
     tiles: Word  # A table, by number of rows.
@@ -81,6 +82,7 @@ class Plan(NamedTuple):
     block_rows: Word
     block_strips: Word
     prepare_rows: Word
+    turned_pitch: Word
     pass_rows: Word
     # Offsets into the scratch, and of the panel into a workspace, which is also the size of the totals.
     order: Word
@@ -221,17 +223,21 @@ def _header(plan: Plan, job: _Job, row: Value) -> Value:
 
 
 def prepare_task(job_address: Value, task: Value, workspace: Value) -> None:
+    """The workspace holds the task's rows, if they have to be turned."""
     job = read(_Job, job_address)
     plan = read(Plan, job.plan)
     buffers, geometry = _buffers(plan, job.buffers), _geometry(plan, job)
     geometry_address, first = write(geometry), task * plan.prepare_rows
-    for row in loop(first, minimum(first + plan.prepare_rows, job.rows)):
+    stop = minimum(first + plan.prepare_rows, job.rows)
+    for row in loop(first, stop):
         i = job.first + row
         offsets = _locate(plan, job.matrix, word(job.routes, i // plan.rows), i % plan.rows)
         place = row // plan.height * geometry.slab_chunks * geometry.pitch + row % plan.height * plan.record
-        factor = call(
-            plan.prepare, geometry_address, buffers.x + offsets.x, job.scratch + plan.prepared + place
-        )
+        source = buffers.x + offsets.x
+        with when((plan.turn != 0) & (row == first)):
+            call(plan.turn, geometry_address, source, stop - first, workspace, plan.turned_pitch)
+        source = select(plan.turn != 0, workspace + (row - first) * plan.turned_pitch, source)
+        factor = call(plan.prepare, geometry_address, source, job.scratch + plan.prepared + place)
         write(Header(factor, buffers.out + offsets.out, buffers.bias + offsets.bias), _header(plan, job, row))
 
 

@@ -46,9 +46,8 @@ WORKSPACE = 1 << 19  # Bytes that a task may use for itself.
 _SPINS = 256  # Polls before a thread first offers its CPU to others, such as BLAS's spinning threads.
 _YIELDS = 400  # Offers before a worker sleeps: about a millisecond, which spans a model's Python code.
 
-_STRIDE = (
-    2 * CACHE_LINE
-)  # CPUs fetch lines in pairs, so words that different threads write stay this far apart.
+# CPUs fetch lines in pairs, so words that different threads write stay this far apart.
+_STRIDE = 2 * CACHE_LINE
 _OWNER, _DONE, _JOB, _SEATS = range(0, 4 * _STRIDE, _STRIDE)
 _RUN, _STATE, _BELL, _POOL, _PLACE, _MEMORY = range(0, 48, 8)  # A seat. A run is `first << 32 | stop`.
 _ABSENT, _AWAKE, _ASLEEP = range(3)
@@ -93,9 +92,7 @@ def _pool() -> int:
     allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
     memory = allocate(("PyMem_RawCalloc", ctypes.pythonapi))(1, _SIZE + _STRIDE)
     pool = int(memory + -memory % _STRIDE)
-    if hasattr(
-        os, "register_at_fork"
-    ):  # In a child every worker is absent, and starts again when it is needed.
+    if hasattr(os, "register_at_fork"):  # In a child every worker is absent, and starts when it is needed.
         os.register_at_fork(after_in_child=lambda: ctypes.memset(pool, 0, _SIZE))
     return pool
 

@@ -105,9 +105,8 @@ class _Rows:
         if self._side.rows > 1:
             store(words, *addresses[0])
             return
-        for lane, address in reversed(
-            list(enumerate(addresses))
-        ):  # The last row is written after its repeats.
+        # The last row is written after its repeats.
+        for lane, address in reversed(list(enumerate(addresses))):
             store(words[lane], *address)
 
     def _addresses(self, window: _Window, span: Word) -> list[tuple[Value, int]]:

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from arrayops.extend import Activation, Kernel, Matmul, View, itemsize
 from arrayops_kernels.axes import axes_of
+from arrayops_kernels.cpu.arithmetic import SHORT_SUM
 from arrayops_kernels.cpu.axes import axes_table, locate
 from arrayops_kernels.cpu.compiler import compiled
 from arrayops_kernels.cpu.elements import Run, read_real
-from arrayops_kernels.cpu.floats import turned
 from arrayops_kernels.cpu.grid import Grid, grid_program, items, threads_for
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.maths import VectorMaths
 from arrayops_kernels.cpu.program import Program, Scratch, Tables, word
+from arrayops_kernels.cpu.shuffles import turned
 from arrayops_kernels.cpu.staging import (
     F32,
     U32,
@@ -36,10 +37,11 @@ from arrayops_kernels.cpu.staging import (
 )
 
 _DTYPES = {"float16", "bfloat16", "float32"}
-_RUN = 256  # Columns that float32 adds one by one well within the error bound.
 _MOST_BYTES = 448 << 10  # Of the panel and the totals, which fit a workspace and a second-level cache.
 _LEAST_ROWS = 8  # That pay for widening the weight.
 _SHALLOW, _NARROW = 48, 40  # The most columns, or else channels, at which the general kernel loses.
+_TINY = 1 << 20  # Multiplications in a product that is over before the general kernel's threads have met.
+_VERY_SHALLOW = 16  # Columns so few that the general kernel spends its time on each row's start and end.
 _OWN_ROWS = 96  # For which a thread can afford a panel of its own.
 
 
@@ -126,8 +128,8 @@ def _task(form: _Form, job: Value, task: Value, workspace: Value) -> None:
             packed.value = weight
         for top in loop(first, minimum(first + plan.block_rows, plan.m), form.height):
             rows = [minimum(top + r, plan.m - 1) for r in range(form.height)]  # The last may repeat.
-            for left in loop(0, plan.k, _RUN):
-                columns = minimum(plan.k - left, _RUN)
+            for left in loop(0, plan.k, SHORT_SUM):
+                columns = minimum(plan.k - left, SHORT_SUM)
                 starts = [x + row * plan.x_down + left * plan.x_across for row in rows]
                 starts = _widened(form, starts, plan.x_across, columns, workspace)
                 for channel in loop(0, plan.n, width):
@@ -153,8 +155,8 @@ def _widened(form: _Form, starts: list[Value], stride: Value, columns: Value, sp
     for row in loop(0, len(starts)):
         for column in loop(0, columns, lanes):
             values = Run(form.x, word(table, row), stride, columns).load(column, lanes)
-            store(values, space, 4 * (row * _RUN + column))
-    return [space + 4 * row * _RUN for row in range(len(starts))]
+            store(values, space, 4 * (row * SHORT_SUM + column))
+    return [space + 4 * row * SHORT_SUM for row in range(len(starts))]
 
 
 def _sums(form: _Form, rows: list[Value], strip: Value, columns: Value) -> dict[tuple[int, int], Value]:
@@ -199,7 +201,7 @@ def _workspace(n: int, k: int) -> tuple[int, int, int]:
     """Where the totals and the panel are, and the size."""
     (vectors, height), scratch = _tile(n), Scratch()
     padded = n + -n % (vectors * target().lanes)
-    scratch.reserve(4 * height * _RUN)
+    scratch.reserve(4 * height * SHORT_SUM)
     return scratch.reserve(4 * height * padded), scratch.reserve(4 * k * padded), scratch.size
 
 
@@ -213,7 +215,7 @@ def _build(problem: Matmul) -> Program:
     block_rows = height * ceil_div(m, parts * height)
     by_channel = weight.strides[-1] == itemsize(weight.dtype) != weight.strides[-2]
     fused = problem.scale or problem.bias or problem.activation
-    finished = fused or k > _RUN or out.strides[-1] != itemsize(out.dtype)
+    finished = fused or k > SHORT_SUM or out.strides[-1] != itemsize(out.dtype)
     in_place = x.dtype == "float32" and x.strides[-1] == 4
     form = _Form(vectors, height, None if in_place else x.dtype, None if finished else out.dtype)
     plan = _Plan(
@@ -244,9 +246,17 @@ def _refusal(problem: Matmul) -> str | None:
         or not {problem.x.dtype, problem.weight[0].dtype, problem.out.dtype} <= _DTYPES
     ):
         return "it multiplies dense floats of up to 32 bits, with no index"
-    if (k > _SHALLOW and n > _NARROW) or _workspace(n, k)[2] > _MOST_BYTES:
+    if (k > _SHALLOW and n > _NARROW and m * k * n > _TINY) or _workspace(n, k)[2] > _MOST_BYTES:
         return "it needs a small and thin weight"
-    return None if m >= _LEAST_ROWS else "the rows are too few to pay for a panel"
+    return None if m >= _least_rows(problem.weight[0]) else "the rows are too few to pay for a panel"
+
+
+def _least_rows(weight: View) -> int:
+    """The general kernel reads in place only along adjacent elements, and well only if they are many."""
+    by_column, by_channel = (step == itemsize(weight.dtype) for step in weight.strides[-2:])
+    if not by_column and (not by_channel or weight.shape[-1] <= _VERY_SHALLOW):
+        return 1
+    return _LEAST_ROWS // 2 if weight.shape[-1] <= _VERY_SHALLOW else _LEAST_ROWS - 2 * by_column
 
 
 KERNEL = Kernel("cpu-matmul-small", Matmul, _refusal, _build)

@@ -59,7 +59,7 @@ class Type:
 
 BOOL = Type("u", 1)
 I8, I16, I32, I64 = (Type("i", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (Type("u", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32 = (Type("u", bits) for bits in (8, 16, 32))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 
 _Operator: TypeAlias = Callable[["Value", "Value | float"], "Value"]
@@ -254,9 +254,9 @@ def store(x: Value, base: Word, offset: Word = 0) -> None:
 
 
 def store_past_cache(x: Value, address: Value) -> None:
-    """`address` must start a cache line. Other threads see the store after `drain`."""
+    """`address` must be aligned to the vector or a cache line. Other threads see the store after `drain`."""
     builder = BUILDER.get()
-    stored = builder.store(x.ir, _pointer(x.type, address, 0), align=CACHE_LINE)
+    stored = builder.store(x.ir, _pointer(x.type, address, 0), align=min(CACHE_LINE, x.type.size))
     stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1).ir]))
 
 

@@ -9,7 +9,7 @@ from itertools import product
 from operator import add
 
 from arrayops.extend import CHUNK, Scheme
-from arrayops_kernels.cpu.arithmetic import VALUES, Arithmetic
+from arrayops_kernels.cpu.arithmetic import SHORT_SUM, VALUES, Arithmetic
 from arrayops_kernels.cpu.floats import PackedFloats
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.staging import (
@@ -28,7 +28,6 @@ from arrayops_kernels.cpu.staging import (
 )
 from arrayops_kernels.cpu.weights import Chunk, Packed, Panel, PanelShape, Source, Strip
 
-_SHORT_SUM = 256  # Terms that float32 adds one by one well within the error bound, even if all are equal.
 _CHAINS = 6  # With fewer sums than this, a multiply-add waits for the one before: each is then split.
 
 
@@ -101,7 +100,7 @@ class _Tile:
                 else:
                     store(vector(0), self.totals, self._place(*cell))
 
-        pending, most = Variable(0), _SHORT_SUM // (CHUNK if in_registers else arithmetic.groups)
+        pending, most = Variable(0), SHORT_SUM // (CHUNK if in_registers else arithmetic.groups)
         for chunks in weights.chunks():
             if in_registers:
                 sums = self._sum(
