@@ -161,7 +161,7 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
     """`take` with indices of any shape, which may be negative."""
     xp = namespace_of(x)
     flat = widened(xp.reshape(indices, (-1,)))
-    if xp.isdtype(flat.dtype, "signed integer"):
+    if xp.isdtype(indices.dtype, "signed integer"):
         flat = xp.where(flat < 0, flat + x.shape[axis], flat)
     scattered = isinstance(x, np.ndarray) and not (x.flags.c_contiguous and x.flags.aligned)
     taken = x[along(axis, flat)] if scattered else xp.take(x, flat, axis=axis)  # `take` would copy all of it.

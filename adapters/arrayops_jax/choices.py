@@ -12,6 +12,7 @@ from arrayops_jax import gpu, sharding
 from arrayops_jax.formulas import LEFT_TO_XLA
 from arrayops_jax.kernels import KERNELS
 from arrayops_jax.op import XLA
+from arrayops_jax.product import is_outer
 
 _XLA_ERROR = 6 * 2.0**-23  # Of its own tanh and erf in float32.
 
@@ -48,7 +49,9 @@ def _kernels_on(platform: str) -> Sequence[Kernel[Any, Any]]:
 def _refusal(
     own: Kernel[Any, Call], kernel: Kernel[Any, Any], platform: str, spread: bool, problem: Problem
 ) -> str | None:
-    if isinstance(problem, Fused) and repr(problem.formula) in LEFT_TO_XLA:
+    if (isinstance(problem, Fused) and repr(problem.formula) in LEFT_TO_XLA) or (
+        isinstance(problem, Matmul) and is_outer(problem.layout, problem.x)
+    ):
         return "XLA can fuse this op with its neighbours"
     if spread and not (isinstance(problem, Matmul) and problem.layout):
         return "XLA spreads this op over the devices"

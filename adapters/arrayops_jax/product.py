@@ -121,8 +121,10 @@ class Product(Op):
         )
         return jnp.concat([parts.reshape(*last.shape[:-1], -1), last], axis=-1)
 
-    def problem(self, views: Sequence[Any], outputs: tuple[View, ...]) -> Matmul:
+    def problem(self, views: Sequence[Any], outputs: tuple[View, ...]) -> Matmul | None:
         (x, *weight, scale, bias, index), (out,), batch = views, outputs, self._batch(views)
+        if is_outer(self.layout, x):
+            return None
         return Matmul(
             x=x.broadcast_to((*batch, *x.shape[-2:])),
             layout=self.layout,
@@ -178,6 +180,11 @@ class Product(Op):
     @property
     def packed(self) -> bool:
         return self.layout is not None
+
+
+def is_outer(layout: Layout | None, x: View) -> bool:
+    """A dense product with no sum is element-wise, so XLA can fuse it."""
+    return layout is None and x.shape[-1] == 1
 
 
 def _dot(a: Array, b: Array, dtype: str | None = None) -> Array:

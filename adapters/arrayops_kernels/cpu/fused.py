@@ -4,10 +4,11 @@ from dataclasses import replace
 from math import isqrt, prod
 
 from arrayops.extend import Fused, Kernel, View, itemsize
-from arrayops_kernels.axes import MANY, SHORT_ROW, merged_axes, take_lane_axis
+from arrayops_kernels.axes import MANY, SHORT_ROW, Axis, merged_axes, take_lane_axis
 from arrayops_kernels.cpu.axes import axes_table
 from arrayops_kernels.cpu.compiler import compiled
-from arrayops_kernels.cpu.fused_frame import Form, Operand, Plan, task
+from arrayops_kernels.cpu.fused_form import Form, Operand, Plan
+from arrayops_kernels.cpu.fused_frame import task
 from arrayops_kernels.cpu.fused_short import short_task
 from arrayops_kernels.cpu.grid import grid_program, threads_for
 from arrayops_kernels.cpu.isa import target
@@ -20,6 +21,7 @@ _MOST_COLUMNS = 2048  # Of a piece with statistics for each column: their float6
 _LEAST_COLUMNS = 256  # Shorter runs of a line end before the CPU has begun to fetch ahead.
 _MAPPED_COLUMNS = 1 << 14  # Of a piece with no statistics: enough that finding it costs nothing.
 _EXACT_ROW, _ROW_STEP = 12, 4  # Short rows have code for each length up to here, and then for each step.
+_TOGETHER = 1 << 13  # Bytes of rows that go through each pass together, and stay in L1 with their results.
 _UNCACHED = 32 << 20  # Bytes of a result that would leave the last-level cache before anything reads it.
 _GATHER_COST = 8  # Of an element that is not next to the last, counted as `Graph.cost` is.
 _ROW_COST = 400  # What starting and finishing a line costs, in the same units.
@@ -60,19 +62,31 @@ def _build(problem: Fused) -> Program:
     block_lines, block_columns = _blocks(graph, across, short, outer, lines, columns, threads)
     line_blocks, column_blocks = ceil_div(lines, block_lines), ceil_div(columns, block_columns)
     split = lined or line_blocks > 1 or (across and column_blocks > 1)
-    count, reductions = outer * line_blocks * column_blocks, sum(map(len, graph.passes))
-    pitch = CACHE_LINE if across else 8 * block_columns + CACHE_LINE
+    last, block_rows = kept[-1] if kept else Axis(1, (0,) * len(views)), 1
+    if across and not split and kept:
+        fitting = _TOGETHER // (lines * columns * itemsize(problem.accumulator))
+        block_rows = max(
+            1, min(fitting, outer // threads, 4 * target().lanes // itemsize(problem.accumulator))
+        )
+        kept[-1] = Axis(ceil_div(last.extent, block_rows), tuple(block_rows * step for step in last.strides))
+    count = prod(axis.extent for axis in kept) * line_blocks * column_blocks
+    reductions, pitch = (
+        sum(map(len, graph.passes)),
+        2 * CACHE_LINE if across else 8 * block_columns + CACHE_LINE,
+    )
     scratch.reserve((len(graph.statistics) + reductions) * pitch)
     plan = Plan(
         axes_table(tables, kept),
         axes_table(tables, reduced),
         tables.add(lane.strides),
         tables.add(reduced[-1].strides if reduced else [0] * len(views)),
-        tables.add(kept[-1].strides if kept else [0] * len(views)),
+        tables.add(last.strides),
         lines,
         columns,
         block_lines,
         block_columns,
+        last.extent,
+        block_rows,
         line_blocks,
         column_blocks,
         pitch,
@@ -85,7 +99,7 @@ def _build(problem: Fused) -> Program:
             short_task, form, *((lines, False) if lines <= _EXACT_ROW else (lines + -lines % _ROW_STEP, True))
         )
     else:
-        narrow = graph.kept is not None and columns < target().lanes and lines > 1
+        narrow = graph.kept not in (None, graph.results[0]) and columns < target().lanes and lines > 1
         code = compiled(
             task, replace(form, nested=len(reduced) > 1, narrow=narrow, split=split, streamed=streamed)
         )

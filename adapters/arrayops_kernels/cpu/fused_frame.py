@@ -1,8 +1,8 @@
 """The frame of every element-wise, reduction and row op: its passes, loops, tails and conversions.
 
 Vector lanes run along one axis, whose elements are the columns; the other reduced axes make the lines.
-If the columns are reduced too, a row's statistics are scalars. If not, each column has its own, and lines
-are combined lane by lane. An element-wise op is the second case with no statistics.
+If the columns are reduced too, a few rows go through each pass together. If not, each column is a row, and
+lines are combined lane by lane. An element-wise op is the second case with no statistics.
 
 A piece is a block of lines by a block of columns. Where rows are too few for the threads, each is split
 into several pieces: a pass is then a parallel stage, and the pieces exchange partial results.
@@ -11,13 +11,14 @@ into several pieces: a pass is then a parallel stage, and the pieces exchange pa
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from arrayops.extend import Formula, itemsize
+from arrayops.extend import itemsize
 from arrayops_kernels.cpu.axes import locate
 from arrayops_kernels.cpu.elements import Run, stored
+from arrayops_kernels.cpu.fused_form import Form, Plan, numbers_of
 from arrayops_kernels.cpu.grid import Grid, items
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.maths import VectorMaths
@@ -29,8 +30,8 @@ from arrayops_kernels.cpu.staging import (
     I64,
     Value,
     Variable,
-    Word,
     branches,
+    ceil_div,
     first_lanes,
     fold,
     halves,
@@ -42,86 +43,12 @@ from arrayops_kernels.cpu.staging import (
     store,
     when,
 )
-from arrayops_kernels.tracing import ELEMENT, ROW, UNIFORM, Graph, Node, evaluate, trace, walk
+from arrayops_kernels.tracing import ELEMENT, ROW, UNIFORM, Node, evaluate, walk
 
 _UNROLL = 4  # Vectors in flight, which hide the latency of a long formula.
 _LONG_CHAIN = 20  # The cost from which a formula needs twice as many, if there are registers for them.
 _SHORT_SUM = 16  # Terms that are added one by one in the narrow type, before they join a float64.
 _LINES = 8  # Lines that are combined in registers before they meet a total in memory.
-
-
-class Operand(NamedTuple):
-    """`step` is the stride between columns in elements, if that is 0 or 1, and otherwise None."""
-
-    dtype: str
-    step: int | None
-    number: bool = False
-
-
-@dataclass(frozen=True)
-class Form:
-    """All that the code depends on. `arrays` are the operands and then the results.
-
-    Lines are `nested` if they run over several axes. `narrow` ones are shorter than a vector: a load of one
-    would wait for the store of the last, so it is quicker to compute a term again than to keep it.
-    """
-
-    formula: Formula
-    accumulator: str
-    dtype: str
-    arrays: tuple[Operand | None, ...]
-    results: int
-    across: bool
-    nested: bool = False
-    narrow: bool = False
-    split: bool = False
-    streamed: bool = False
-
-    @property
-    def graph(self) -> Graph:
-        kinds = tuple(x and (UNIFORM if x.number else ELEMENT) for x in self.arrays[: -self.results])
-        graph = trace(self.formula, self.dtype, kinds)
-        return replace(graph, kept=None) if self.narrow else graph
-
-    def strides(self, plan: "Plan") -> list[Word]:
-        """Each array's bytes to the next column."""
-        return [
-            x.step * itemsize(x.dtype) if x and x.step is not None else word(plan.strides, i)
-            for i, x in enumerate(self.arrays)
-        ]
-
-
-class Plan(NamedTuple):
-    """Items run over (outer axes, column blocks, line blocks).
-
-    Attributes:
-        strides, line_strides, row_strides: Tables with each array's bytes to the next column, line and row.
-        pitch: The bytes of a slot, which holds a statistic or a partial result for each column of a piece.
-        partials: Where the scratch has a slot for each reduction of each item, if rows are split.
-    """
-
-    outer: Word
-    inner: Word
-    strides: Word
-    line_strides: Word
-    row_strides: Word
-    lines: Word
-    columns: Word
-    block_lines: Word
-    block_columns: Word
-    line_blocks: Word
-    column_blocks: Word
-    pitch: Word
-    partials: Word
-
-
-def numbers_of(form: Form, grid: Grid[Plan]) -> dict[int, Value]:
-    """The operands that are one number, by position."""
-    return {
-        i: load(stored(x.dtype), word(grid.buffers, i)).astype(stored(form.accumulator))
-        for i, x in enumerate(form.arrays)
-        if x and x.number
-    }
 
 
 def task(form: Form, job: Value, index: Value, workspace: Value) -> None:
@@ -156,7 +83,8 @@ class _Piece(ABC):
         )
         self.bottom = minimum(self.top + plan.block_lines, plan.lines)
         self.columns = minimum(plan.columns - left, plan.block_columns)
-        offsets = locate(plan.outer, item // (line_blocks * column_blocks), len(form.arrays))
+        self.outer = item // (line_blocks * column_blocks)
+        offsets = locate(plan.outer, self.outer, len(form.arrays))
         self.strides = form.strides(plan)
         self.bases = [
             word(grid.buffers, i) + offset + left * self.strides[i] for i, offset in enumerate(offsets)
@@ -175,6 +103,17 @@ class _Piece(ABC):
     @abstractmethod
     def statistic(self, node: Node, spot: _Spot) -> Value:
         """A statistic that is ready, for these columns."""
+
+    @abstractmethod
+    def statistics_of(self, i: int) -> Run:
+        """Where a result with a value for each row goes."""
+
+    @abstractmethod
+    def each_row(self) -> Iterator[None]:
+        """A loop over the rows that are not columns, within which `runs` and `statistic` are the row's."""
+
+    def entries(self, node: Node, spot: _Spot) -> Value:
+        return load(self.real * spot.lanes, self.slot(node), spot.column * self.real.size)
 
     def run(self) -> None:
         """Of a row's pieces, only the first has anything to do at the end of a plain reduction."""
@@ -266,7 +205,7 @@ class _Piece(ABC):
     def _known_statistic(self, spot: _Spot, node: Node) -> Value | None:
         if node.name == "operand":
             return (self.real * spot.lanes)(self.numbers[node.args[0]])
-        return self.statistic(node, spot) if node in self.ready else None
+        return self.entries(node, spot) if node in self.ready else None
 
     def _settle(self, reductions: Sequence[Node]) -> None:
         """Turn the row's partial results into statistics."""
@@ -286,7 +225,7 @@ class _Piece(ABC):
 
     def _write_elements(self, i: int, node: Node) -> None:
         long = self.graph.cost > _LONG_CHAIN and target().registers > 16 and not self.graph.passes
-        for line in loop(self.top, self.bottom):
+        for line in (line for _ in self.each_row() for line in loop(self.top, self.bottom)):
             runs = self.runs(line)
             for streamed in branches(runs[i].address % CACHE_LINE == 0) if self.form.streamed else (False,):
                 for spot in self.spots(2 * _UNROLL if long else _UNROLL):
@@ -300,21 +239,43 @@ class _Piece(ABC):
 
     def _write_statistic(self, i: int, node: Node) -> None:
         with when(self.item % self.siblings == 0):
-            run = self.runs(I64(0))[i]
             for spot in self.statistic_spots():
-                run.store(spot.column, self.statistic(node, spot), whole=spot.whole)
+                self.statistics_of(i).store(spot.column, self.entries(node, spot))
 
 
 class _Across(_Piece):
-    """The columns are reduced."""
+    """The columns are reduced. Several rows hide each other's latency, and share a vector of statistics."""
+
+    row: Value
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        plan, first = self.plan, self.outer % ceil_div(self.plan.rows, self.plan.block_rows)
+        self.rows = minimum(plan.rows - first * plan.block_rows, plan.block_rows)
+        self.row_strides = [word(plan.row_strides, i) for i in range(len(self.bases))]
 
     def statistic_spots(self) -> Iterator[_Spot]:
-        yield _Spot(I64(0), 1, whole=True)
+        yield _Spot(I64(0), self.lanes)
 
     def statistic(self, node: Node, spot: _Spot) -> Value:
-        return (self.real * spot.lanes)(load(self.real, self.slot(node)))
+        return (self.real * spot.lanes)(load(self.real, self.slot(node), self.row * self.real.size))
+
+    def statistics_of(self, i: int) -> Run:
+        return replace(self.runs(I64(0))[i], stride=self.row_strides[i], count=self.rows)
+
+    def each_row(self) -> Iterator[None]:
+        bases = self.bases
+        for row in loop(0, self.rows):
+            self.row = row
+            self.bases = [base + row * stride for base, stride in zip(bases, self.row_strides, strict=True)]
+            yield
+        self.bases = bases
 
     def reduce(self, reductions: Sequence[Node]) -> None:
+        for _ in self.each_row():
+            self._reduce_row(reductions)
+
+    def _reduce_row(self, reductions: Sequence[Node]) -> None:
         reducers, terms = [REDUCERS[node.name] for node in reductions], [node.args[0] for node in reductions]
         totals = [Variable((r.total_type(self.real) * self.lanes)(r.identity)) for r in reducers]
         wide = _UNROLL * self.lanes
@@ -342,13 +303,14 @@ class _Across(_Piece):
                 for reducer, total, so_far in zip(reducers, totals, sums, strict=True):
                     total.value = reducer.combine(total.value, so_far.value)
         for node, reducer, total in zip(reductions, reducers, totals, strict=True):
-            store(fold(reducer.combine, total.value), self.partial(node))
+            found = fold(reducer.combine, total.value)
+            store(found, self.partial(node), self.row * found.type.size)
 
     def _fetch_next_row(self, runs: list[Run], spot: _Spot) -> None:
         """Later passes read from the cache, and would leave memory idle."""
         for i, (x, run) in enumerate(zip(self.form.arrays, runs, strict=True)):
             for line in range(0, spot.lanes * run.stride, CACHE_LINE) if x and x.step == 1 else ():
-                address = run.address + word(self.plan.row_strides, i) + spot.column * run.stride
+                address = run.address + self.rows * self.row_strides[i] + spot.column * run.stride
                 prefetch(address, line, locality=2, writing=i >= self.first_result)
 
 
@@ -360,7 +322,13 @@ class _Down(_Piece):
             yield _Spot(column, self.lanes)
 
     def statistic(self, node: Node, spot: _Spot) -> Value:
-        return load(self.real * spot.lanes, self.slot(node), spot.column * self.real.size)
+        return self.entries(node, spot)
+
+    def statistics_of(self, i: int) -> Run:
+        return self.runs(I64(0))[i]
+
+    def each_row(self) -> Iterator[None]:
+        yield
 
     def reduce(self, reductions: Sequence[Node]) -> None:
         reducers, terms = [REDUCERS[node.name] for node in reductions], [node.args[0] for node in reductions]

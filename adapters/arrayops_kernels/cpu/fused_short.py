@@ -3,7 +3,7 @@
 from arrayops.extend import itemsize
 from arrayops_kernels.cpu.axes import locate
 from arrayops_kernels.cpu.elements import Run, stored
-from arrayops_kernels.cpu.fused_frame import Form, Plan, numbers_of
+from arrayops_kernels.cpu.fused_form import Form, Plan, numbers_of
 from arrayops_kernels.cpu.grid import Grid, items
 from arrayops_kernels.cpu.isa import target
 from arrayops_kernels.cpu.maths import VectorMaths
