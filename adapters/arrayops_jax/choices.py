@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from arrayops.extend import Array, Call, Fused, Kernel, Matmul, Problem
+from arrayops.extend import Array, Call, Fused, Kernel, Lookup, Matmul, Problem
 from arrayops_jax import gpu, sharding
 from arrayops_jax.formulas import LEFT_TO_XLA
 from arrayops_jax.kernels import KERNELS
@@ -49,13 +49,19 @@ def _kernels_on(platform: str) -> Sequence[Kernel[Any, Any]]:
 def _refusal(
     own: Kernel[Any, Call], kernel: Kernel[Any, Any], platform: str, spread: bool, problem: Problem
 ) -> str | None:
-    if (isinstance(problem, Fused) and repr(problem.formula) in LEFT_TO_XLA) or (
-        isinstance(problem, Matmul) and is_outer(problem.layout, problem.x)
-    ):
+    if _fusible(problem):
         return "XLA can fuse this op with its neighbours"
     if spread and not (isinstance(problem, Matmul) and problem.layout):
         return "XLA spreads this op over the devices"
     return own.refusal(problem) or (platform != "cpu" and gpu.refusal(problem)) or kernel.refusal(problem)
+
+
+def _fusible(problem: Problem) -> bool:
+    if isinstance(problem, Matmul):
+        return is_outer(problem.layout, problem.x)
+    return isinstance(problem, Lookup) or (
+        isinstance(problem, Fused) and repr(problem.formula) in LEFT_TO_XLA
+    )
 
 
 def _xla_error(problem: Problem) -> float:

@@ -6,7 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from arrayops.extend import FLOATS, Array, Call, Decode, Fused, Kernel, Matmul, View, check_indices, itemsize
+from arrayops.extend import (
+    FLOATS,
+    Array,
+    Call,
+    Decode,
+    Fused,
+    Kernel,
+    Lookup,
+    Matmul,
+    View,
+    check_indices,
+    itemsize,
+)
 from arrayops_jax.adapter import inlined
 from arrayops_jax.decoding import Rows
 from arrayops_jax.formulas import Formulated
@@ -114,9 +126,15 @@ def _decode(problem: Decode, kernel: str | None = None) -> Call:
     return call if problem.rows else run
 
 
+def _lookup(problem: Lookup, kernel: str | None = None) -> Call:
+    """`jnp.take` would check each code, which XLA takes for enough work to wake its threads."""
+    return inlined(lambda table, codes: table[codes])
+
+
 # Each program may also be built for one `kernel`.
 KERNELS: list[Kernel[Any, Call]] = [
     Kernel("xla-matmul", Matmul, _refuse_matmul, _matmul),
     Kernel("xla-fused", Fused, lambda _: None, _fused),
     Kernel("xla-decode", Decode, lambda _: None, _decode),
+    Kernel("xla-lookup", Lookup, lambda _: None, _lookup),
 ]

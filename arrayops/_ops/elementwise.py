@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from arrayops import _dispatch, _formulas
-from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, is_scalar, namespace_of, promote, widened
+from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, gather, is_scalar, namespace_of, promote
 from arrayops._dispatch import Call, portable
 from arrayops._formulas import Activation, Formula
 from arrayops._ops.fusing import broadcast, densely, floating, fuse
@@ -142,9 +142,4 @@ def _plan_lookup(table: Array, codes: Array) -> Call:
         out = View.contiguous(view.shape, entries.dtype, like=view)
         if launch := find_kernel(Lookup(entries, view, (out,)), codes):
             return launch
-
-    def definition(table: Array, codes: Array) -> Array:
-        """No code is out of range, and `take` would check each."""
-        return xp.reshape(table[widened(xp.reshape(codes, (-1,)))], codes.shape)
-
-    return portable(definition, table)
+    return portable(lambda table, codes: gather(table, codes, 0), table)

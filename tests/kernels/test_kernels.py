@@ -171,6 +171,21 @@ def test_routes_over_several_passes(rng, launched, threads, monkeypatch, tokens,
     assert_product(got, host(x), values[routes].mT, scale=0.5, bias=host(bias), precision=precision)
 
 
+@pytest.mark.parametrize(("rows", "n"), [(1, 4096), (32, 1024), (700, 1024)])
+def test_each_pass_has_tasks_for_64_threads(threads, monkeypatch, rows, n):
+    plans = []
+    q = ao.from_bytes(bytes(n * 448 * 18), "q4_0", (n, 448 * 32))
+    monkeypatch.setattr(
+        matmul, "_plan", lambda *args, plan=matmul._plan: plans.append(plan(*args)) or plans[-1]
+    )
+    threads(64)
+    assert not (np.ones((rows, q.shape[1]), np.float32) @ q.mT).any()
+    p = plans[-1][0]
+    at_once = min(rows, p.pass_rows)
+    assert -(-at_once // p.block_rows) * -(-n // (p.width * p.block_strips)) >= 64
+    assert -(-at_once // p.prepare_rows) >= min(rows, 64)
+
+
 @precisions
 def test_small_experts_are_shared_out_whole(rng, launched, threads, precision):
     threads(20)
