@@ -122,7 +122,7 @@ def test_fetching_ahead_on_many_channels(gpu, rng, m):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_epilogue_follows_the_sum_of_the_parts(gpu, rng, dtype):
-    x, w, bias = (normal(gpu.xp, rng, shape, dtype) for shape in ((2, 20, 2100), (2100, 17), (20, 1)))
+    x, w, bias = (normal(gpu.xp, rng, shape, dtype) for shape in ((2, 20, 2100), (2100, 9), (20, 1)))
     got = ao.matmul(x, w, scale=0.05, bias=bias, activation=ao.gelu)
     assert_close(got, expected("gelu", 0.05 * host(x) @ host(w) + host(bias)), MATMUL["full"][dtype], dtype)
     gpu.ran("by_values", "by_parts")

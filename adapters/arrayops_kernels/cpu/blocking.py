@@ -13,7 +13,7 @@ from arrayops_kernels.cpu.tiles import from_codes, from_floats, from_panel
 from arrayops_kernels.cpu.weights import PanelShape, decode_panel
 
 _SHARE = 3 << 17  # Multiply-adds of int8 that take a few microseconds, and so pay for a thread.
-_TASKS_PER_THREAD = 8  # Enough to even out threads of unequal speed.
+_TASKS_PER_THREAD = 8  # Fewer than other ops have, since each task starts its streams of memory afresh.
 _PANEL = 3 << 9  # Bytes for each lane, from 8 up: half of the first-level cache of a CPU with such vectors.
 _SLAB = 192 << 10  # Bytes of activations, which stay in the second-level cache while the strips pass.
 _TOTALS = 128 << 10  # Bytes of a task's totals, which share that cache.
@@ -21,6 +21,7 @@ _WIDE_STRIP = 4096  # Totals of a dense strip: with their short sums they fill t
 _DEPTH = 8  # Columns of a dense weight that are read side by side: as many as one set of a cache holds.
 _LONG_RUN = 1024  # Bytes of a column from which a row or two are faster if they read memory in order.
 _MOST_PARTS = 8  # Of a sum that threads share while there are channels to share as well.
+_IN_PLACE_TILES = 3  # Of rows, that read a dense weight where it lies faster than it is copied to a panel.
 _LEAST_SLABS = 4  # That pay for a part's own totals.
 _LEAST_TILES, _AMPLE_TILES = 4, 8  # Of rows in a block, that pay for decoding a panel: barely, and well.
 OWN_ROWS = 48  # Rows for which a thread can afford to decode the whole weight by itself.
@@ -68,6 +69,7 @@ def _registers(n: int = 0) -> tuple[int, int]:
     Given the `n` channels, a taller tile may be chosen. It suits the usual counts of rows, and loads less.
     """
     isa = target()
+    # Three vectors by eight rows, unless that pads the channels by much more than four vectors would.
     if isa.lanes == TILE_ROWS and n and -n % (3 * TILE_ROWS) <= max(n // 32, -n % (4 * TILE_ROWS)):
         return 3, 8
     vectors = 2 if isa.lanes == 8 else 4
@@ -128,7 +130,7 @@ def tile_dense(
     dtype, n, (to_channel, to_column) = weight.dtype, weight.shape[-2], weight.strides[-2:]
     by_channel, by_column = to_column == itemsize(dtype), to_channel == itemsize(dtype)
     tallest = (target().registers - 1) // (ABREAST + 1)
-    if rows <= 3 * tallest and not arithmetic.whole and (by_channel or by_column):
+    if rows <= _IN_PLACE_TILES * tallest and not arithmetic.whole and (by_channel or by_column):
         height = _evenly(rows, tallest)
         if by_channel:
             return _along(dtype, rows, height, n, chunks, tasks)

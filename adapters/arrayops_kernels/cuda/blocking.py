@@ -48,6 +48,20 @@ class Blocking(NamedTuple):
     parts: int = 1
 
 
+class Reading(NamedTuple):
+    """How the operands can be loaded.
+
+    Attributes:
+        widest: The bytes of the widest dense element.
+        wide: Whether dense ones come in whole vectors. A large tile has no registers for single loads.
+        dealable: Whether `x` may be copied into the order of `dealing.py`.
+    """
+
+    widest: int
+    wide: bool
+    dealable: bool
+
+
 class Work(NamedTuple):
     matrices: int
     rows: int
@@ -98,10 +112,12 @@ def _spare_rows(work: Work, coding: Coding, dtype: str, scarce: bool) -> Tile:
     if scarce:
         long = rows == 2 and coding.bits == 4 and coding.split == 1 and not coding.table
         return Tile(rows, 16, 8 if long else 4, 8, stages=2, registers=128)
-    if _light(coding):  # With 72 registers, a multiprocessor holds seven programs.
-        return Tile(rows, 32, 4, 4, stages=2, registers=72 if rows == 2 else 128)
     if _scattered(work, coding):
         return Tile(rows, 32, 4, 4, stages=2, registers=128)
+    if _light(coding):  # With 72 registers, a multiprocessor holds seven programs.
+        return Tile(rows, 32, 4, 4, stages=2, registers=72 if rows == 2 else 128)
+    if rows == 2 and coding.bits == 4 and coding.split == _units(coding) == 1:  # A table, and nothing else.
+        return Tile(rows, 16, 4, 4, stages=2, registers=72)
     return Tile(rows, 32, 8, 4, registers=128)
 
 
@@ -201,15 +217,15 @@ def _small(work: Work, item: int, card: Card) -> Blocking:
     return Blocking(Tile(rows, channels, depth, max(1, min(4, sums // grain.warp)), stages=stages), parts)
 
 
-def stepwise(work: Work, coding: Coding, dtype: str, widest: int, dealable: bool, card: Card) -> Blocking:
-    """For `by_values` and `by_columns`. Operands of up to `widest` bytes meet as `dtype`."""
-    item = max(widest, itemsize(dtype))
-    tile = _stepwise_tile(work, coding, item, dealable, card)
+def stepwise(work: Work, coding: Coding, dtype: str, reading: Reading, card: Card) -> Blocking:
+    """For `by_values` and `by_columns`, whose operands meet as `dtype`."""
+    item = max(reading.widest, itemsize(dtype))
+    tile = _stepwise_tile(work, coding, item, reading.dealable, card)
     # As many programs as fit the card at once.
     together = 1 if tile.warps > 4 or tile.rows > 64 else 4 if item > 2 and tile.rows == 16 else 2
     programs = work.programs(tile.rows, tile.channels)
     parts = max(1, min(together * card.processors // programs, _MOST_PARTS, work.depth // _LEAST_PART))
-    if not coding.bits and (programs * parts < _busy(card) or work.depth < _SHALLOW):
+    if not coding.bits and (programs * parts < _busy(card) or work.depth < _SHALLOW or not reading.wide):
         tile, parts = _small(work, item, card)
     if dtype == "float32":  # Triton adds each step's sum to the total in plain float32.
         parts = max(parts, ceil_div(work.depth, tile.depth * RUN))

@@ -48,6 +48,8 @@ _ALONG, _SMALL_ALONG = _Grain(8192, 32, 8), _Grain(4096, 32, 8)
 _WHOLE_ROWS, _REDUCED_ROWS = _Grain(8192, 32), _Grain(8192, 64)
 _DOWN, _REDUCED_DOWN = _Grain(8192, 128, 16, 256), _Grain(8192, 256, 16, 256)
 _THIN_DOWN = _Grain(8192, 64, line=32)  # Narrow tiles that hold whole columns of a small array.
+_TINY_ROWS = _Grain(1024, 16)  # Short rows, in an array that would be only a few of the usual tiles.
+_TINY_BYTES = 1 << 19
 _SMALL_BYTES = 1 << 22  # Less than the card has in flight at once.
 _CACHED_BYTES = 1 << 24  # What stays in L2 from one pass to the next.
 _REGISTER_BYTES = 1 << 17  # Of accumulators: half of a multiprocessor's registers.
@@ -133,14 +135,16 @@ def _map_cover(views: Sequence[View], item: int) -> tuple[_Cover, _Grain]:
 def _reducing_cover(problem: Fused, views: Sequence[View], item: int, card: Card) -> tuple[_Cover, _Grain]:
     """Its tiles hold whole rows if those fit, unless that would leave most of the card idle for long."""
     writes = problem.outputs[0].shape == problem.results[0].shape
-    grain = _WHOLE_ROWS if writes else _REDUCED_ROWS
+    total, grain = prod(views[0].shape) * item, _WHOLE_ROWS if writes else _REDUCED_ROWS
+    if total < _TINY_BYTES and prod(views[0].shape[axis] for axis in problem.axes) * item < _TINY_ROWS.tile:
+        grain = _TINY_ROWS
     cover = _cover(views, problem.axes, item, grain)
     whole = cover._replace(width=max(cover.width, power_of_two(_length(cover.columns))))
     lone = ceil_div(_length(cover.rows), cover.height) < card.processors // 2
     most = _LONE_BYTES // item if lone else _REGISTER_BYTES // itemsize(problem.accumulator)
     if whole.height * whole.width <= most:
         return whole, grain
-    total, thin = prod(views[0].shape) * item, _cover(views, problem.axes, item, _THIN_DOWN)
+    thin = _cover(views, problem.axes, item, _THIN_DOWN)
     if cover.height > 1 and total < _SMALL_BYTES and thin.height * whole.width * item <= _LONE_BYTES:
         return thin._replace(width=whole.width), _THIN_DOWN
     if cover.height == 1:

@@ -14,14 +14,14 @@ from arrayops_kernels.cuda.decode import refuse_layout
 from arrayops_kernels.cuda.formulas import written_activation
 from arrayops_kernels.cuda.matmul_frame import Product
 from arrayops_kernels.cuda.operands import Operands
-from arrayops_kernels.cuda.program import Program, ceil_div, power_of_two, size
+from arrayops_kernels.cuda.program import VECTOR, Program, ceil_div, power_of_two, size
 from arrayops_kernels.cuda.stacks import Operand, Stack
 from arrayops_kernels.cuda.tiles import Dense, Tile
 
 _NARROW = ("float16", "bfloat16")
 _REAL = (*_NARROW, "float32")
-# Rows and channels, and multiplications, from which it pays to round and align dense operands first.
-_ROUNDED_SIDE, _ROUNDED_WORK = 64, 1 << 26
+_ROUNDED_WORK = 1 << 26  # Multiplications that pay for launches which round and align dense operands first.
+_ROUNDED_SIDE, _BLAS_SIDE = 256, 64  # The rows and channels that do: fewer if cuBLAS could write the result.
 _ROUTED_AT_ONCE, _ROUTING_WARPS = 2048, 8  # Eight indices for each thread.
 # It seldom has more to do than look at the scales, so it has few registers, and many run at once.
 _MENDED = Tile(rows=8, channels=32, depth=8 * CHUNK, warps=8, operands=tl.float16, registers=48)
@@ -53,7 +53,8 @@ def _meeting(problem: Matmul) -> str:
 def build(problem: Matmul, program: Program) -> None:
     o, coding, dtype = Operands(problem, program), coding_of(problem.layout), _meeting(problem)
     if not coding.bits:
-        if dtype in _NARROW and min(o.work[1:3]) >= _ROUNDED_SIDE and prod(o.work) >= _ROUNDED_WORK:
+        side = _ROUNDED_SIDE if o.work.channels % (VECTOR // 2) else _BLAS_SIDE
+        if dtype in _NARROW and min(o.work[1:3]) >= side and prod(o.work) >= _ROUNDED_WORK:
             o.round_x(dtype)
             o.round_weight(dtype)
         if not gemms.add_dense(o, dtype):
@@ -79,8 +80,7 @@ def _activation(o: Operands) -> Any:
 def _stepwise(o: Operands, multiply: Any, dtype: str, *, tf32: bool = False) -> tuple[Product, int]:
     """It gives the kernel's operands, and the rows of its tile."""
     p, coding, card = o.problem, coding_of(o.problem.layout), o.program.card
-    widest = max(itemsize(o.x.dtype), 0 if coding.bits else itemsize(o.buffers[0].dtype))
-    tile, parts = blocking.stepwise(o.work, coding, dtype, widest, not (p.flipped or o.routed), card)
+    tile, parts = blocking.stepwise(o.work, coding, dtype, o.reading(), card)
     o = o.dealt(dtype) if tile.dealt else o
     in_registers = bool(p.layout) or o.buffers[0].dtype != dtype or dtype not in _NARROW
     behind = (

@@ -6,7 +6,7 @@ from math import prod
 
 from arrayops.extend import Matmul, View, itemsize
 from arrayops_kernels.axes import Axis, merged_axes
-from arrayops_kernels.cuda.blocking import Work
+from arrayops_kernels.cuda.blocking import Reading, Work
 from arrayops_kernels.cuda.dealing import add_dealing
 from arrayops_kernels.cuda.fused import add_copy
 from arrayops_kernels.cuda.matmul_frame import Product
@@ -29,12 +29,10 @@ X, OUT, BIAS, INDEX, WEIGHT = range(5)  # The order of an axis's strides.
 _MOST_ROUTED = 1 << 29  # Rows that 32-bit routes can number, with room for their gaps.
 
 
-def _ready(view: View, dtype: str) -> bool:
+def _lined_up(view: View) -> bool:
     steps = sorted(abs(step) for n, step in zip(view.shape, view.strides, strict=True) if n > 1 and step)
-    lined_up = (
-        view.aligned and steps[:1] == [itemsize(dtype)] and not any(step % VECTOR for step in steps[1:])
-    )
-    return lined_up and view.dtype == dtype
+    adjacent = steps[:1] == [itemsize(view.dtype)]
+    return view.aligned and adjacent and not any(step % VECTOR for step in steps[1:])
 
 
 class Operands:
@@ -82,18 +80,26 @@ class Operands:
 
     def round_x(self, dtype: str) -> None:
         """Many rows are read many times, so it pays to round them once, and align them for wide loads."""
-        if not _ready(self.x_view, dtype):
+        if self.x.dtype != dtype or not _lined_up(self.x_view):
             self.x, self.x_view = add_copy(self.program, self.x, self.x_view, dtype)
             self._sort_axes()
 
     def round_weight(self, dtype: str) -> None:
         """The same for a dense one, which keeps its order in memory."""
         view = self.views[0]
-        if not self.problem.layout and not _ready(view, dtype) and self.height == 1:
+        if not self.problem.layout and self.height == 1 and (view.dtype != dtype or not _lined_up(view)):
             turned = abs(view.strides[-2]) < abs(view.strides[-1])
             self.buffers[0], new = add_copy(self.program, self.buffers[0], view.mT if turned else view, dtype)
             self.views[0] = new.mT if turned else new
             self._sort_axes()
+
+    def reading(self) -> Reading:
+        p = self.problem
+        dense = [self.x_view, *([] if p.layout else self.views)]
+        wide = all(map(_lined_up, dense)) and self.work.depth % (VECTOR // 2) == 0
+        plain = not p.layout or p.layout.scheme.floats
+        widest = max(itemsize(self.x.dtype), itemsize(self.buffers[0].dtype) if plain else 0)
+        return Reading(widest, wide, not (p.flipped or self.routed))
 
     def dealt(self, dtype: str) -> "Operands":
         """With a copy of `x` in the order of `dealing.py`. Its rows may be numbered in another way."""
