@@ -14,7 +14,8 @@ import numpy as np
 from arrayops._adapters import Adapter, Array, Dispatcher
 from arrayops._adapters import Call as Call
 from arrayops._libraries import adapter_of, adapters_in_use
-from arrayops._quantized import QuantizedArray, beside, borrowed
+from arrayops._operands import beside, borrowed
+from arrayops._quantized import QuantizedArray
 
 if TYPE_CHECKING:
     from arrayops._problems import Problem

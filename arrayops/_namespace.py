@@ -12,9 +12,10 @@ import arrayops as ao  # This module is part of the public API that it hands out
 from arrayops._arrays import FLOATS, Array, DType, Namespace, dtype_name, dtype_named
 from arrayops._dispatch import Call
 from arrayops._libraries import adapter_for, library_name, namespace_of
+from arrayops._operands import beside, borrowed, holder
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.shifting import copied
-from arrayops._quantized import QuantizedArray, beside, borrowed, holder
+from arrayops._quantized import QuantizedArray
 
 _EXTENSIONS = ("linalg", "fft")
 _TAKE_NO_ARRAY = ("arange", "empty", "eye", "full", "isdtype", "linspace", "ones", "zeros")

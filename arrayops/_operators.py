@@ -14,7 +14,7 @@ from arrayops._libraries import Encoded
 
 def _unary(apply: Callable[[Array], Any]) -> Callable[[Any], Any]:
     def method(self: Any) -> Any:
-        from arrayops._quantized import beside
+        from arrayops._operands import beside
 
         with beside(self):
             return apply(ao.dequantize(self))
@@ -24,7 +24,7 @@ def _unary(apply: Callable[[Array], Any]) -> Callable[[Any], Any]:
 
 def _binary(apply: Callable[[Any, Any], Array], *, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        from arrayops._quantized import beside, borrowed, namespace_for
+        from arrayops._operands import beside, borrowed, namespace_for
 
         if not (isinstance(other, Number) or array_api_compat.is_array_api_obj(other)):
             return NotImplemented

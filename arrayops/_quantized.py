@@ -1,14 +1,12 @@
 """The quantized array type."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Sequence
 from copy import deepcopy
-from functools import lru_cache, wraps
+from functools import lru_cache
 from itertools import count
 from math import prod
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import array_api_compat
 import numpy as np
 
 import arrayops as ao  # Ops are defined on this type, so its methods reach them only when called.
@@ -17,10 +15,7 @@ from arrayops._arrays import (
     DType,
     Namespace,
     Shape,
-    common_namespace,
-    constant,
     dtype_named,
-    is_number,
     namespace_of,
 )
 from arrayops._formats.format import Label
@@ -32,11 +27,7 @@ from arrayops._operators import Operators
 if TYPE_CHECKING:
     from arrayops._ops.parts import Parts
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
-_NOWHERE = (np.generic, type)  # A scalar, and a dtype such as `numpy.float32`, have an array's attributes.
 
 
 class QuantizedArray(Operators):
@@ -278,48 +269,3 @@ _tokens = count()
 def _token(*description: Hashable) -> int:
     """Stands for `description` in a plan's key, and is quicker to hash."""
     return next(_tokens)
-
-
-def holder(x: Any) -> Any:
-    """What says where `x` lies: a buffer if it is quantized, and otherwise itself."""
-    return x._buffers[0] if isinstance(x, QuantizedArray) else x
-
-
-def namespace_for(*operands: Any) -> Namespace:
-    """The namespace of dense and quantized operands that must lie together. Numbers and None fit any."""
-    arrays = list(map(holder, operands))
-    return common_namespace(arrays[0], *(x for x in arrays[1:] if x is not None and not is_number(x)))
-
-
-def beside(*operands: Any) -> AbstractContextManager[None]:
-    """A context in which the framework's own functions work on the device of the first array."""
-    for x in map(holder, operands):
-        if hasattr(x, "dtype") and not isinstance(x, _NOWHERE):
-            return adapter_of(x).beside(x)
-    return nullcontext()
-
-
-def on_its_device(function: Callable[P, R]) -> Callable[P, R]:
-    """Runs a function `beside` its first argument."""
-
-    @wraps(function)
-    def wrapper(*args: P.args, **options: P.kwargs) -> R:
-        with beside(*args[:1]):
-            return function(*args, **options)
-
-    return wrapper
-
-
-def borrowed(*operands: Any) -> Sequence[Any]:
-    """The operands, with any weights on the host as constants beside the others, where that is allowed."""
-
-    def on_host(x: Any) -> bool:
-        return isinstance(x, QuantizedArray) and isinstance(x.buffers[0], np.ndarray)
-
-    for like in map(holder, operands) if any(map(on_host, operands)) else ():
-        placed = array_api_compat.is_array_api_obj(like) and not isinstance(like, _NOWHERE)
-        if placed and adapter_of(like).takes_host_weights(like):
-            return [
-                x._with([constant(b, like=like) for b in x.buffers]) if on_host(x) else x for x in operands
-            ]
-    return operands

@@ -18,8 +18,8 @@ class Memory(Protocol):
     def overwrite(self, target: Any, source: Any, unit: int) -> None:
         """`target[...] = source`. Both last axes are contiguous runs of aligned words of `unit` bytes."""
 
-    def shift(self, target: Any, source: Any, lane: int, unit: int) -> bool:
-        """Fill `target` with the rows of `source`, which is a tile longer, from `lane` on. False declines."""
+    def shift(self, target: Any, source: Any, rows: range, unit: int) -> bool:
+        """Fill `target` with these rows, which are not whole tiles of `source`. False declines."""
 
     def overlap(self, a: Any, b: Any) -> bool:
         """Whether they may share memory."""

@@ -1,12 +1,13 @@
 """All that adapters and kernel packages see of the core."""
 
 from arrayops._adapters import Adapter, Array, Call, Dispatcher, Kernel, Shape, first_kernel
-from arrayops._arrays import FLOATS, accumulator, blank, check_indices, in_range, itemsize, numpy_dtype
+from arrayops._arrays import FLOATS, accumulator, itemsize, numpy_dtype
 from arrayops._formats.layout import TILE_ROWS, Layout, Leaf, tiled
 from arrayops._formats.record import Piece
 from arrayops._formats.scheme import CHUNK, Scheme
 from arrayops._formulas import FORMULAS, Activation, Formula, Maths, polynomial, width
 from arrayops._importing import after_import
+from arrayops._indices import blank, check_indices, in_range
 from arrayops._ops.decoding import rows_of, values_of
 from arrayops._ops.fusing import ArrayMaths
 from arrayops._polynomials import EXPM1

@@ -22,7 +22,7 @@ class _Memory:
         if target.size:
             target.view(f"u{unit}")[...] = source.view(f"u{unit}")
 
-    def shift(self, target: Array, source: Array, lane: int, unit: int) -> bool:
+    def shift(self, target: Array, source: Array, rows: range, unit: int) -> bool:
         return False
 
     def overlap(self, a: Array, b: Array) -> bool:

@@ -29,12 +29,12 @@ class _Memory:
             run = _run(target.shape[-1])
             target.view(run)[...] = source.view(run)
 
-    def shift(self, target: Array, source: Array, lane: int, unit: int) -> bool:
+    def shift(self, target: Array, source: Array, rows: range, unit: int) -> bool:
         if target.size < _WORTH_A_KERNEL:
             return False
         from arrayops_kernels.cpu.shift import shift
 
-        shift(target, np.broadcast_to(source, (*target.shape[:-3], *source.shape[-3:])), lane, unit)
+        shift(target, np.broadcast_to(source, (*target.shape[:-3], *source.shape[-3:])), rows, unit)
         return True
 
     def overlap(self, a: Array, b: Array) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from arrayops._arrays import Array, constant, gather, look_up, namespace_of
+from arrayops._arrays import Array, constant, namespace_of
 from arrayops._formats import rounding
 from arrayops._formats.format import Blocks, Format
 from arrayops._formats.layout import row_major
 from arrayops._formats.record import Bits, Record
 from arrayops._formats.scheme import Scheme
 from arrayops._formats.tables import E2M1, NON_LINEAR
+from arrayops._indices import gather, look_up
 
 FORMATS: list[Format] = []
 

@@ -9,11 +9,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from arrayops._arrays import Array, constant, gather, namespace_of
+from arrayops._arrays import Array, constant, namespace_of
 from arrayops._formats.format import Blocks, Format
 from arrayops._formats.layout import row_major
 from arrayops._formats.record import Bits, Record
 from arrayops._formats.scheme import Scheme
+from arrayops._indices import gather
 
 FORMATS: list[Format] = []
 

@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from arrayops._arrays import Array, constant, look_up, namespace_of, reinterpret
+from arrayops._arrays import Array, constant, namespace_of, reinterpret
 from arrayops._formats.scheme import Field, Scheme
 from arrayops._formats.tables import E4M3_MAX
+from arrayops._indices import look_up
 
 _FLOAT16_MAX = 65504.0
 _WIDE_MAX = 2.0**126  # A range of float32 values this large, or a rounded product, is still finite.

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayops._arrays import Array, look_up, reinterpret
+from arrayops._arrays import Array, reinterpret
 from arrayops._formats.tables import E4M3
+from arrayops._indices import look_up
 
 Group: TypeAlias = Any  # A number of columns, "row" or "tensor". A layout's scheme has a number.
 

@@ -12,10 +12,11 @@ from arrayops._io.errors import unwritable
 from arrayops._io.model import Model
 from arrayops._io.safetensors_quantized import to_rows
 from arrayops._io.tensors import Form, Module, Records, Stored
+from arrayops._operands import namespace_for
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import on_host
 from arrayops._ops.packing import blocks_of, why_no_blocks
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._quantized import QuantizedArray
 
 
 class Entry(NamedTuple):

@@ -12,26 +12,25 @@ from arrayops._arrays import (
     INTEGERS,
     Array,
     Shape,
-    as_slice,
     broadcasts_to,
     cast,
-    check_indices,
     constant,
     dtype_of,
     is_number,
     known,
     namespace_of,
     normalize_axis,
-    widened,
 )
 from arrayops._dispatch import Call
+from arrayops._indices import as_slice, check_indices, widened
 from arrayops._libraries import adapter_of
+from arrayops._operands import holder, namespace_for, on_its_device
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.indexing import ALL, Key, expand_key, select, split_key, within
 from arrayops._ops.joining import check_alike, rows_as_matrices
 from arrayops._ops.permuting import check_same_order, spoilt_unless
 from arrayops._ops.shifting import copy_rows, covering_tiles, gathered_rows
-from arrayops._quantized import QuantizedArray, holder, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray
 
 _WHOLE_ROWS = (
     "assign moves whole stored rows of a quantized array, chosen by an integer or a slice: `dequantize` first"

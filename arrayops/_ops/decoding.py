@@ -12,15 +12,10 @@ from arrayops._arrays import (
     DType,
     along,
     at_once,
-    blank,
     cast,
-    check_indices,
     constant,
     float_name,
-    gather,
-    in_range,
     known,
-    look_up,
     namespace_of,
     reinterpret,
     runs_of,
@@ -28,10 +23,12 @@ from arrayops._arrays import (
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import Layout
 from arrayops._formats.scheme import Scheme
+from arrayops._indices import blank, check_indices, gather, in_range, look_up
+from arrayops._operands import beside, namespace_for
 from arrayops._ops import chunked
 from arrayops._ops.permuting import in_order, inverse
 from arrayops._problems import Decode, View, find_kernel, view_of
-from arrayops._quantized import QuantizedArray, beside, namespace_for
+from arrayops._quantized import QuantizedArray
 
 SLAB = 1 << 19  # Elements decoded at a time, which as float32 stay in the last-level cache.
 

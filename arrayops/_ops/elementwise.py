@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from arrayops import _dispatch, _formulas
-from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, gather, is_scalar, namespace_of, promote
+from arrayops._arrays import DTYPES, FLOATS, Array, dtype_name, is_scalar, namespace_of, promote
 from arrayops._dispatch import Call, portable
 from arrayops._formulas import Activation, Formula
+from arrayops._indices import gather
+from arrayops._operands import namespace_for
 from arrayops._ops.fusing import broadcast, densely, floating, fuse
 from arrayops._problems import Lookup, View, find_kernel, view_of
-from arrayops._quantized import namespace_for
 
 
 def sigmoid(x: Array, /) -> Array:

@@ -26,11 +26,12 @@ from arrayops._formats import FORMATS, Format, Scheme, find_format
 from arrayops._formats.format import Label, label
 from arrayops._formats.layout import unpacked
 from arrayops._formats.rounding import Encoder
+from arrayops._operands import on_its_device
 from arrayops._ops import reductions, searching
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import returned
 from arrayops._ops.parts import assemble
-from arrayops._quantized import QuantizedArray, on_its_device
+from arrayops._quantized import QuantizedArray
 
 _ENCODED_AT_ONCE = 1 << 17  # Elements. An encoder's temporaries then stay in cache.
 

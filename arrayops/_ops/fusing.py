@@ -21,10 +21,11 @@ from arrayops._arrays import (
 )
 from arrayops._dispatch import Call, portable
 from arrayops._formulas import FORMULAS, Formula, Term, width
+from arrayops._operands import namespace_for
 from arrayops._ops import chunked
 from arrayops._ops.decoding import dequantize
 from arrayops._problems import Fused, View, find_kernel, operand_view
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._quantized import QuantizedArray
 
 _SUMMED_AT_ONCE = 32  # Terms that can be added one by one in float32 within a millionth.
 

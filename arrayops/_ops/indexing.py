@@ -12,23 +12,20 @@ from arrayops._arrays import (
     INTEGERS,
     Array,
     DType,
-    as_slice,
-    blank,
     cast,
-    check_indices,
     constant,
     dtype_name,
     float_name,
-    in_range,
     known,
     normalize_axis,
-    select_safely,
 )
 from arrayops._dispatch import Call
+from arrayops._indices import as_slice, blank, check_indices, in_range, select_safely
 from arrayops._libraries import adapter_of
+from arrayops._operands import borrowed, holder, namespace_for, on_its_device
 from arrayops._ops.decoding import dequantize, plan_decoding, slabs
 from arrayops._ops.shifting import covering_tiles, gathered_rows
-from arrayops._quantized import QuantizedArray, borrowed, holder, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray
 
 Key: TypeAlias = tuple[Any, ...]
 

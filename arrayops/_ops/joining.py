@@ -7,20 +7,12 @@ from math import lcm
 
 import numpy as np
 
-from arrayops._arrays import (
-    FLOATS,
-    Array,
-    along,
-    as_slice,
-    cast,
-    dtype_of,
-    namespace_of,
-    normalize_axis,
-    promote,
-)
+from arrayops._arrays import FLOATS, Array, along, cast, dtype_of, namespace_of, normalize_axis, promote
+from arrayops._indices import as_slice
+from arrayops._operands import namespace_for, on_its_device
 from arrayops._ops.permuting import check_same_order, spoilt_unless
 from arrayops._ops.shifting import copied, copy_of, covering_tiles, gathered_rows, joined
-from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray
 
 
 def concat(xs: Sequence[Array], /, *, axis: int | None = 0) -> Array:

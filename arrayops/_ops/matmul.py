@@ -18,20 +18,21 @@ from arrayops._arrays import (
     Shape,
     accumulator,
     broadcasts_to,
-    check_indices,
     dtype_name,
     float_name,
     itemsize,
     promote,
 )
 from arrayops._dispatch import Call, portable
+from arrayops._indices import check_indices
+from arrayops._operands import namespace_for
 from arrayops._ops import products
 from arrayops._ops.chunked import is_chunked
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.elementwise import activation_key, as_activation
 from arrayops._ops.products import Product
 from arrayops._problems import Matmul, View, find_kernel, operand_view, view_of
-from arrayops._quantized import QuantizedArray, namespace_for
+from arrayops._quantized import QuantizedArray
 
 PRECISIONS = ("full", "float16", "int8")
 _LONG = 32  # Terms of a sum that fill a few vectors.

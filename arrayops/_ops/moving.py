@@ -14,7 +14,8 @@ from arrayops._libraries import (
     namespace_of,
     unwrapped,
 )
-from arrayops._quantized import QuantizedArray, beside, namespace_for
+from arrayops._operands import beside, namespace_for
+from arrayops._quantized import QuantizedArray
 
 
 def to_device(x: Array, device: Any = None, /, *, xp: Namespace = None, layout: str | None = None) -> Array:

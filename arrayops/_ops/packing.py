@@ -24,10 +24,11 @@ from arrayops._dispatch import Call, portable
 from arrayops._formats import FORMATS, PACKED, Scheme, find_format
 from arrayops._formats.format import Blocks, Label, label
 from arrayops._formats.layout import Layout, serial, tiled
+from arrayops._operands import on_its_device
 from arrayops._ops.decoding import dequantize
 from arrayops._ops.moving import on_host
 from arrayops._problems import Repack, View, find_kernel, view_of
-from arrayops._quantized import QuantizedArray, on_its_device
+from arrayops._quantized import QuantizedArray
 
 _REWORKED_AT_ONCE = 1 << 17  # Bytes of blocks. What is made from them then stays in cache.
 

@@ -27,9 +27,10 @@ from arrayops._formats import Scheme, name_of
 from arrayops._formats.format import Label, label
 from arrayops._formats.layout import Layout, streamed, unpacked
 from arrayops._formats.scheme import REALS
+from arrayops._operands import namespace_for, on_its_device
 from arrayops._ops.decoding import factors_of
 from arrayops._ops.packing import from_layout, to_layout
-from arrayops._quantized import QuantizedArray, namespace_for, on_its_device
+from arrayops._quantized import QuantizedArray
 
 
 class Parts(NamedTuple):

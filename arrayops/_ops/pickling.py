@@ -8,8 +8,9 @@ from arrayops._formats.format import label
 from arrayops._formats.layout import Layout, Leaf, tiled
 from arrayops._formats.record import Bits, Record
 from arrayops._formats.scheme import Scheme
+from arrayops._operands import on_its_device
 from arrayops._ops.packing import from_layout
-from arrayops._quantized import QuantizedArray, on_its_device
+from arrayops._quantized import QuantizedArray
 
 Description = tuple[int, tuple[tuple[int, int, tuple[tuple[tuple[str, Any], ...], ...]], ...]]
 

@@ -5,22 +5,10 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from arrayops._arrays import (
-    INTEGERS,
-    Array,
-    Shape,
-    along,
-    blank,
-    cast,
-    gather,
-    in_range,
-    is_number,
-    known,
-    namespace_of,
-    runs_of,
-)
+from arrayops._arrays import INTEGERS, Array, Shape, along, cast, is_number, known, namespace_of, runs_of
 from arrayops._dispatch import Call
 from arrayops._formulas import Activation
+from arrayops._indices import blank, gather, in_range
 from arrayops._ops import chunked, reductions
 from arrayops._ops.decoding import dequantize, slabs
 from arrayops._ops.fusing import ArrayMaths

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from arrayops import _dispatch
-from arrayops._arrays import Array, along, as_slice, known, namespace_of
+from arrayops._arrays import Array, along, known, namespace_of
 from arrayops._dispatch import Call, portable
 from arrayops._formats.layout import TILE_ROWS, Layout
+from arrayops._indices import as_slice
 from arrayops._libraries import adapter_of
+from arrayops._operands import on_its_device
 from arrayops._ops.moving import returned, to_device
-from arrayops._quantized import QuantizedArray, on_its_device
+from arrayops._quantized import QuantizedArray
 from arrayops._storage import Memory
 
 _WORD = 4  # Bytes. Every tile is whole words, and starts on one.
@@ -91,7 +93,7 @@ def _plan_gather(*arguments: Any) -> Call:
         pieces: list[Sequence[Array]] = []
         loose: list[Sequence[Array]] = []  # Records that wait for the rest of their tile.
         for q, rows in zip(arrays, ranges, strict=True):
-            head, tail = _whole_tiles(range(start, start + len(rows)), rows)
+            head, tail = _whole_tiles(range(start, start + len(rows))) if rows.step == 1 else (0, 0)
             if tail:
                 loose += [_records(q, rows[:head])] if head else []
                 pieces += [*_tiled(layout, loose), _shifted(q, rows[head:tail])]
@@ -131,10 +133,10 @@ def _shifted(q: QuantizedArray, rows: range) -> list[Array]:
     return result
 
 
-def _whole_tiles(to: range, rows: range) -> tuple[int, int]:
-    """Where those of the rows that fill tiles of the target start and stop, if they are a run, or else 0."""
+def _whole_tiles(to: range) -> tuple[int, int]:
+    """Where those of the rows that fill tiles start and stop, if they are a run, or else 0."""
     head = -to.start % TILE_ROWS
-    count = (len(to) - head) // TILE_ROWS if to.step == rows.step == 1 else 0
+    count = (len(to) - head) // TILE_ROWS if to.step == 1 else 0
     return (head, head + count * TILE_ROWS) if count > 0 else (0, 0)
 
 
@@ -151,7 +153,7 @@ def copy_rows(
         if not (rows and target.size):
             continue
         source = copy_of(source) if memory.overlap(target, source) else source
-        head, tail = _whole_tiles(to, rows)
+        head, tail = _whole_tiles(to)
         if tail and not _copy_tiles(memory, leaf.unit, target, to[head:tail], source, rows[head:tail]):
             head = tail = 0
         for rest in (slice(0, head), slice(tail, None)):
@@ -159,11 +161,11 @@ def copy_rows(
 
 
 def _copy_tiles(memory: Memory, unit: int, target: Array, to: range, source: Array, rows: range) -> bool:
-    """For a run that fills tiles of the target. False leaves it to `_copy_lanes`."""
+    """For rows that fill tiles of the target. False leaves it to `_copy_lanes`."""
     (filled, _), (tiles, inside) = covering_tiles(to, TILE_ROWS), covering_tiles(rows, TILE_ROWS)
     new, old = target[..., filled, :, :], source[..., tiles, :, :]
-    if inside.start:
-        return memory.shift(new, old, inside.start, unit)
+    if inside.start or rows.step != 1:
+        return memory.shift(new, old, range(old.shape[-3] * TILE_ROWS)[inside], unit)
     memory.overwrite(new, old, _WORD)
     return True
 

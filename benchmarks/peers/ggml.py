@@ -11,8 +11,8 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from benchmarks.checks import Expected
+from benchmarks.products import Weight, in_turn
 from benchmarks.timing import Contestant
-from benchmarks.weights import Weight, in_turn
 
 _P, _I64, _SIZE = c.c_void_p, c.c_int64, c.c_size_t
 _FLOAT32 = 0

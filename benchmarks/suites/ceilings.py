@@ -2,9 +2,10 @@
 
 from benchmarks import checks, machine
 from benchmarks.options import Options
+from benchmarks.products import numpy_product
 from benchmarks.report import CROWDED, Report, heading, row, say
 from benchmarks.timing import Result, race
-from benchmarks.weights import normal, numpy_product
+from benchmarks.weights import normal
 
 _SIDE = 2048  # Large enough for BLAS to reach its peak.
 

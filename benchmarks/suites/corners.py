@@ -13,10 +13,11 @@ from benchmarks import checks
 from benchmarks.draws import FLOOR, LABELS, Draw, draws
 from benchmarks.operations import Case
 from benchmarks.options import Options
+from benchmarks.products import Weight
 from benchmarks.report import Report, Table, racing, say
 from benchmarks.suites import dense
 from benchmarks.timing import Contestant, fastest, race
-from benchmarks.weights import BLOCKS, Weight
+from benchmarks.weights import BLOCKS
 
 _UNROTATED = [1 << 30]  # Rows for which a weight has one copy, so that every contestant finds it in cache.
 

@@ -2,9 +2,10 @@
 
 from benchmarks.formats import NEAREST, SLOWEST
 from benchmarks.options import Options
+from benchmarks.products import Weight
 from benchmarks.report import Report, Table, dimensions, say
 from benchmarks.timing import race
-from benchmarks.weights import Weight, normal, whole_blocks
+from benchmarks.weights import normal, whole_blocks
 
 _ROWS = (1, 8, 128)
 

@@ -9,9 +9,10 @@ import numpy as np
 import arrayops as ao
 from benchmarks import checks, machine
 from benchmarks.options import PRODUCTS, Options, Shape
+from benchmarks.products import arrayops_product, in_turn, numpy_product
 from benchmarks.report import Report, Table, dimensions, racing, say
 from benchmarks.timing import Contestant, fastest, race
-from benchmarks.weights import arrayops_product, in_turn, normal, numpy_product
+from benchmarks.weights import normal
 
 _SHAPES = ((1536, 576), (4096, 4096))
 _ORDERS = ("(N, K)", "(K, N)")  # How the weight lies in memory.

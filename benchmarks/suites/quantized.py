@@ -4,9 +4,10 @@ from contextlib import ExitStack
 
 from benchmarks import machine
 from benchmarks.options import Options, Shape
+from benchmarks.products import Weight, numpy_product
 from benchmarks.report import Report, Table, dimensions, racing, say
 from benchmarks.timing import Contestant, race
-from benchmarks.weights import Weight, normal, numpy_product, whole_blocks
+from benchmarks.weights import normal, whole_blocks
 
 _BITS = {"q4_0": 4, "q4_k": 4, "q6_k": 8, "q8_0": 8}  # Of the ONNX Runtime weight that each format races.
 _SHAPES = ((576, 576), (1536, 576), (4096, 4096), (14336, 4096))

@@ -15,6 +15,7 @@ from arrayops_conformance.bounds import assert_product, assert_same
 from arrayops_conformance.schemes import from_parts
 from arrayops_conformance.weights import FORMATS, block_columns, gguf_values, random_blocks, weight
 from arrayops_kernels.cpu import matmul
+from arrayops_numpy import adapter
 
 precisions = pytest.mark.parametrize("precision", ["full", "int8"])
 PANEL_ROWS = 72  # A multiple of every tile's height.
@@ -217,6 +218,15 @@ def test_a_nan_spoils_only_its_row(rng, launched, precision):
     finite = np.isfinite(ao.matmul(x, q.mT, precision=precision))
     assert launched[-1] == "Matmul"
     assert finite.sum(axis=1).tolist() == [95, 0, 0, 0, 95]
+
+
+@pytest.mark.parametrize("format", ["q4_k", "mxfp4"])
+def test_rows_move_at_any_step(rng, threads, monkeypatch, format):
+    monkeypatch.setattr(adapter, "_WORTH_A_KERNEL", 0)
+    threads(3)
+    q, values = weight(np, rng, (2, 700, 1024), format)
+    for rows in (np.s_[5:], np.s_[::2], np.s_[::-1], np.s_[690:3:-7], np.s_[1::37]):
+        assert_same(ao.dequantize(q[:, rows]), values[:, rows])
 
 
 @pytest.mark.parametrize("format", FORMATS)
