@@ -81,11 +81,14 @@ def registers(first, count):
     return set(range(int(first), int(first) + count))
 
 
-@pytest.mark.parametrize(("format", "m"), [("q4_0", 32), ("q8_0", 64), ("q4_k", 512), (np.float32, 512)])
+@pytest.mark.parametrize(
+    ("format", "m"), [("q4_0", 32), ("iq4_nl", 64), ("q8_0", 64), ("q4_k", 512), (np.float32, 512)]
+)
 def test_no_operand_is_overwritten_while_the_tensor_cores_read_it(format, m, tmp_path):
     """They run behind the warp, in groups that end at `gsb0`, until it waits for all but the last few."""
     x = np.empty((m, 4096), np.float16 if isinstance(format, str) else format)
-    loop, groups = inner_loop(binaries(90, ao.matmul, x, blank(format, 14336).mT)[0], tmp_path), [set()]
+    product = next(b for b in binaries(90, ao.matmul, x, blank(format, 14336).mT) if b.name == "product")
+    loop, groups = inner_loop(product, tmp_path), [set()]
     assert any(re.match(r"HGMMA\S+ R\d+, R\d+", text) for text in loop)
     for text in loop * 3:
         if operand := re.match(r"HGMMA\S+ R\d+, (?:R(\d+))?", text):
