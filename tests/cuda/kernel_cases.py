@@ -5,6 +5,7 @@
 
 from functools import partial
 
+import array_api_compat.numpy
 import array_api_strict
 import numpy as np
 import pytest
@@ -112,6 +113,13 @@ def test_spare_rows_keep_groups_apart(gpu, rng, format, m):
     got = x @ q.mT
     assert not np.isfinite(host(got[0, :])).any()
     assert_product(got[1:, :], host(x)[1:], values.mT, dtype="float16")
+
+
+@pytest.mark.parametrize("format", ["nf4", ao.Scheme(3, 64, symmetric=False)], ids=["table", "planes"])
+def test_spare_rows_and_a_scale_for_several_chunks(gpu, rng, format):
+    n = 300 if gpu.xp is array_api_compat.numpy else 9000  # Enough programs to fill the card.
+    q, x = ao.quantize(normal(gpu.xp, rng, (n, 600)), format), normal(gpu.xp, rng, (2, 600), "float16")
+    assert_product(x @ q.mT, host(x), host(ao.to_device(q, xp=array_api_strict)).mT, dtype="float16")
 
 
 @pytest.mark.parametrize("m", [3, 16])

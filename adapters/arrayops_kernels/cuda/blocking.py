@@ -104,6 +104,12 @@ def _scattered(work: Work, coding: Coding) -> bool:
     return work.rows <= 2 and coding.bits < 4 and len(coding.planes) > 1 and coding.split == 1
 
 
+def _tabled(work: Work, coding: Coding) -> bool:
+    """Whether they meet codes of 4 bits with a table, and one plain scale for a chunk or more."""
+    plain = coding.split == _units(coding) == 1
+    return work.rows <= 2 and coding.bits == 4 and plain and not _simple(coding)
+
+
 def _spare_rows(work: Work, coding: Coding, dtype: str, scarce: bool) -> Tile:
     """For up to 4 rows, where the spare ones keep groups apart. Its depth is the chunks for each warp."""
     rows = max(2, power_of_two(work.rows))
@@ -116,7 +122,7 @@ def _spare_rows(work: Work, coding: Coding, dtype: str, scarce: bool) -> Tile:
         return Tile(rows, 32, 4, 4, stages=2, registers=128)
     if _light(coding):  # With 72 registers, a multiprocessor holds seven programs.
         return Tile(rows, 32, 4, 4, stages=2, registers=72 if rows == 2 else 128)
-    if rows == 2 and coding.bits == 4 and coding.split == _units(coding) == 1:  # A table, and nothing else.
+    if _tabled(work, coding):
         return Tile(rows, 16, 4, 4, stages=2, registers=72)
     return Tile(rows, 32, 8, 4, registers=128)
 
@@ -154,7 +160,8 @@ def exact(work: Work, coding: Coding, dtype: str, routed: bool, card: Card) -> T
     Many programs provide them if each keeps to few registers. Few programs need more warps and longer steps.
     """
     scarce = work.programs(32, 32) < 2 * card.processors
-    apart = coding.sharing == 1 or dtype == "float32" or _scattered(work, coding)
+    leads = not scarce and (_scattered(work, coding) or _tabled(work, coding))
+    apart = coding.sharing == 1 or dtype == "float32" or leads
     if work.rows <= 4 and apart and not routed:
         tile = _spare_rows(work, coding, dtype, scarce)
     else:
