@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,9 +32,12 @@ class _Maths(ArrayMaths):
 
     def _extreme(self, reduce: Callable[..., Array], x: Array, of_nothing: float) -> Array:
         """On a CPU, XLA's can lose a NaN."""
-        return jnp.where(
-            jnp.isnan(x).any(self._axes, keepdims=True), jnp.nan, reduce(x, self._axes, keepdims=True)
-        )
+        plain = partial(reduce, axis=self._axes, keepdims=True)
+
+        def checked(x: Array) -> Array:
+            return jnp.where(jnp.isnan(x).any(self._axes, keepdims=True), jnp.nan, plain(x))
+
+        return lax.platform_dependent(x, cuda=plain, default=checked)
 
 
 def evaluate(formula: Formula, dtype: str, axes: Shape, x: Array, *others: Any) -> Any:
