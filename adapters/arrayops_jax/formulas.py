@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -32,12 +31,9 @@ class _Maths(ArrayMaths):
 
     def _extreme(self, reduce: Callable[..., Array], x: Array, of_nothing: float) -> Array:
         """On a CPU, XLA's can lose a NaN."""
-        plain = partial(reduce, axis=self._axes, keepdims=True)
-
-        def checked(x: Array) -> Array:
-            return jnp.where(jnp.isnan(x).any(self._axes, keepdims=True), jnp.nan, plain(x))
-
-        return lax.platform_dependent(x, cuda=plain, default=checked)
+        return jnp.where(
+            jnp.isnan(x).any(self._axes, keepdims=True), jnp.nan, reduce(x, self._axes, keepdims=True)
+        )
 
 
 def evaluate(formula: Formula, dtype: str, axes: Shape, x: Array, *others: Any) -> Any:

@@ -15,8 +15,6 @@ from arrayops_kernels.cuda.driver import card_of, context_of, driver, setting_up
 # XLA runs other formulas and shorter rows as fast as memory allows, and can fuse them with their neighbours.
 _FASTER = ("softmax", "log_softmax", "logsumexp")
 _LEAST_ROW = 1 << 15
-# Outside float16 these first find a safe scale, and XLA then takes several launches.
-_NORMS = ("rms_norm", "layer_norm")
 
 
 def refusal(problem: Problem) -> str | None:
@@ -24,10 +22,9 @@ def refusal(problem: Problem) -> str | None:
     if not isinstance(problem, Fused):
         return None
     row = prod(problem.results[0].shape[axis] for axis in problem.axes)
-    name = repr(problem.formula)
-    if (name in _FASTER and row >= _LEAST_ROW) or (name in _NORMS and problem.dtype != "float16"):
+    if repr(problem.formula) in _FASTER and row >= _LEAST_ROW:
         return None
-    return f"XLA is as fast, but for norms outside float16, and softmaxes over {_LEAST_ROW} elements or more"
+    return f"XLA is as fast, but for {', '.join(_FASTER)} over {_LEAST_ROW} elements or more"
 
 
 def _first_gpu() -> int | None:

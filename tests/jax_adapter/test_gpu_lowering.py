@@ -45,13 +45,7 @@ def test_scratch_is_a_last_result_and_a_slice_may_be_unaligned(rng, requests):
 
 
 @pytest.mark.parametrize(
-    ("op", "size", "ours"),
-    [
-        (ao.softmax, 50_000, True),
-        (ao.softmax, 1024, False),
-        (ao.silu, 50_000, False),
-        (ao.rms_norm, 576, True),
-    ],
+    ("op", "size", "ours"), [(ao.softmax, 50_000, True), (ao.softmax, 1024, False), (ao.silu, 50_000, False)]
 )
 def test_xla_keeps_what_it_does_as_well(requests, op, size, ours):
     assert ("@arrayops" in lowered(op, jnp.ones((4, size)))) == ours
